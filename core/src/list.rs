@@ -1,0 +1,105 @@
+//! Doubly linked lists threaded through a table by index.
+//!
+//! An entry holds a [`Node`] for each list that it can be on at once, and each operation takes a
+//! function that picks that node. A wrong index can spoil a list, but never memory.
+
+/// The index of no entry.
+pub(crate) const NIL: u32 = u32::MAX;
+
+/// An entry's place on a list.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Node {
+    prev: u32,
+    next: u32,
+}
+
+impl Default for Node {
+    fn default() -> Self {
+        Self { prev: NIL, next: NIL }
+    }
+}
+
+impl Node {
+    /// The entry after this one, or [`NIL`].
+    #[inline(always)]
+    pub(crate) fn next(self) -> u32 {
+        self.next
+    }
+}
+
+/// The two ends of a list.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct List {
+    head: u32,
+    tail: u32,
+}
+
+impl Default for List {
+    fn default() -> Self {
+        Self::EMPTY
+    }
+}
+
+impl List {
+    pub(crate) const EMPTY: Self = Self { head: NIL, tail: NIL };
+
+    /// The first entry, or [`NIL`].
+    #[inline(always)]
+    pub(crate) fn head(self) -> u32 {
+        self.head
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(self) -> bool {
+        self.head == NIL
+    }
+
+    /// Appends an entry that is on no list through `node`.
+    #[inline(always)]
+    pub(crate) fn push<T>(
+        &mut self,
+        table: &mut [T],
+        index: u32,
+        node: impl Fn(&mut T) -> &mut Node,
+    ) {
+        let Some(entry) = table.get_mut(index as usize) else { return };
+        *node(entry) = Node { prev: self.tail, next: NIL };
+        match table.get_mut(self.tail as usize) {
+            Some(last) => node(last).next = index,
+            None => self.head = index,
+        }
+        self.tail = index;
+    }
+
+    /// Takes out an entry that is on this list.
+    #[inline(always)]
+    pub(crate) fn remove<T>(
+        &mut self,
+        table: &mut [T],
+        index: u32,
+        node: impl Fn(&mut T) -> &mut Node,
+    ) {
+        let Some(entry) = table.get_mut(index as usize) else { return };
+        let Node { prev, next } = *node(entry);
+        match table.get_mut(prev as usize) {
+            Some(before) => node(before).next = next,
+            None => self.head = next,
+        }
+        match table.get_mut(next as usize) {
+            Some(after) => node(after).prev = prev,
+            None => self.tail = prev,
+        }
+    }
+
+    /// Takes out the first entry.
+    #[inline]
+    pub(crate) fn pop<T>(
+        &mut self,
+        table: &mut [T],
+        node: impl Fn(&mut T) -> &mut Node,
+    ) -> Option<u32> {
+        let head = Some(self.head).filter(|&head| head != NIL)?;
+        self.remove(table, head, node);
+        Some(head)
+    }
+}

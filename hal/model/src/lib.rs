@@ -1,0 +1,3 @@
+//! An executable ConnectX.
+
+#![no_std]

@@ -1,0 +1,1 @@
+//! Fast, safe messages between threads and processes.
