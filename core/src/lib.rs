@@ -13,7 +13,10 @@
     )
 )]
 
+pub mod arbiter;
 mod array;
 mod list;
 pub mod memory;
+pub mod mpool;
 mod sync;
+pub mod timer;
