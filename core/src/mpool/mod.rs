@@ -1,4 +1,4 @@
-Some(&unsafe { chunk.as_ref() }.key)//! A pool of equal, aligned buffers that one thread takes and any thread returns.
+//! A pool of equal, aligned buffers that one thread takes and any thread returns.
 //!
 //! The pool grows by chunks up to a cap, and gives memory back only when it closes. A
 //! [`ChunkHook`] can register each chunk with a device.
