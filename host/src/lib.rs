@@ -1,1 +1,5 @@
 //! Fast, safe messages between threads and processes.
+
+mod settings;
+
+pub use settings::{ByteSize, ParseError, Setting, Settings, SettingsError, TransportKind};

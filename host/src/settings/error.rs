@@ -1,0 +1,54 @@
+//! What is said about a key or a value that cannot be used.
+
+use super::PREFIX;
+
+/// A setting cannot be used. The message says where it came from and what would be valid.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SettingsError {
+    /// No setting has this key or variable.
+    #[error("unknown setting {name:?}; did you mean {nearest}? (valid: {})", choices.join(", "))]
+    #[non_exhaustive]
+    Unknown {
+        /// The key or variable as it was given.
+        name: String,
+        /// The choice that is spelt most like it.
+        nearest: String,
+        /// Every valid key, or every valid variable.
+        choices: Vec<String>,
+    },
+    /// The value cannot be read, or is out of range.
+    #[error("bad value {value:?} for {origin}: {cause} (valid: {valid})")]
+    #[non_exhaustive]
+    BadValue {
+        /// The key, variable or builder method that gave the value.
+        origin: String,
+        /// The value as it was given.
+        value: String,
+        /// What is wrong with it.
+        cause: ParseError,
+        /// What the setting accepts.
+        valid: String,
+    },
+}
+
+impl SettingsError {
+    pub(super) fn unknown(name: &str, choices: Vec<String>) -> Self {
+        // The prefix that all variables share would make short ones look alike.
+        let stem = |name: &str| name.trim_start_matches(PREFIX).to_lowercase();
+        let likeness = |choice: &str| strsim::jaro_winkler(&stem(name), &stem(choice));
+        let nearest = choices.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+        Self::Unknown { name: name.into(), nearest: nearest.cloned().unwrap_or_default(), choices }
+    }
+}
+
+/// Why some text is not a usable value.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ParseError(String);
+
+impl ParseError {
+    pub(super) fn new(cause: impl Into<String>) -> Self {
+        Self(cause.into())
+    }
+}

@@ -1,0 +1,143 @@
+//! The table of settings. A row gives a field, a builder method, a key, a variable and a line of
+//! the listing.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::format::{Count, Format, OptionalPath, PowerOfTwo, Size, Switch, Time, Transports};
+use super::{ParseError, TransportKind, TransportSet};
+
+/// One setting, with its type erased.
+pub(super) struct Row {
+    pub(super) key: &'static str,
+    pub(super) description: &'static str,
+    pub(super) valid: fn() -> String,
+    pub(super) print: fn(&Settings) -> String,
+    pub(super) check: fn(&Settings) -> Result<(), ParseError>,
+    /// Parses and checks the text, and stores it only if it is good.
+    pub(super) assign: fn(&mut Settings, &str) -> Result<(), ParseError>,
+}
+
+/// Each row is `key: Type = default, format;`. Its builder method takes a `Type`, unless the row
+/// ends with `, |argument: Other| conversion`.
+macro_rules! settings {
+    (@builder $(#[$doc:meta])* $key:ident: $type:ty) => {
+        settings!(@builder $(#[$doc])* $key: $type, |value: $type| value);
+    };
+    (@builder $(#[$doc:meta])* $key:ident: $type:ty, |$arg:ident: $from:ty| $convert:expr) => {
+        $(#[$doc])*
+        #[must_use]
+        pub fn $key(mut self, $arg: $from) -> Self {
+            self.$key = $convert;
+            self
+        }
+    };
+    (
+        $(#[$meta:meta])*
+        pub struct Settings {$(
+            $(#[doc = $doc:literal])+
+            $key:ident: $type:ty = $default:expr, $format:expr
+                $(, |$arg:ident: $from:ty| $convert:expr)?;
+        )+}
+    ) => {
+        $(#[$meta])*
+        pub struct Settings {
+            $(pub(crate) $key: $type,)+
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($key: $default,)+ }
+            }
+        }
+
+        impl Settings {
+            $(settings!(@builder $(#[doc = $doc])+ $key: $type $(, |$arg: $from| $convert)?);)+
+        }
+
+        pub(super) const ROWS: &[Row] = &[$(Row {
+            key: stringify!($key),
+            description: concat!($($doc),+).trim_ascii(),
+            valid: || $format.valid(),
+            print: |settings| $format.print(&settings.$key),
+            check: |settings| $format.check(&settings.$key),
+            assign: |settings, text| {
+                let value = $format.parse(text)?;
+                $format.check(&value).map(|()| settings.$key = value)
+            },
+        },)+];
+    };
+}
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+const GIB: usize = 1 << 30;
+const HOUR: Duration = Duration::from_hours(1);
+
+settings! {
+    /// How a context is tuned. The defaults suit most programs.
+    ///
+    /// Each setting has a builder method, a key of the same name for [`set`](Self::set), and a
+    /// variable for [`from_env`](Self::from_env): `BELLWIRE_` and the key in upper case.
+    /// [`list`](Self::list) shows their values and ranges. What a builder method is given is
+    /// checked when the context is made.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// use bellwire::{Settings, TransportKind};
+    ///
+    /// let mut settings = Settings::from_env()?.transports([TransportKind::Shm]);
+    /// settings.set("spin", "1.5 ms")?;
+    /// assert_eq!(settings, settings.clone().spin(Duration::from_micros(1500)));
+    ///
+    /// for setting in settings.list() {
+    ///     println!("{}={}", setting.variable, setting.value);
+    /// }
+    /// # Ok::<(), bellwire::SettingsError>(())
+    /// ```
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub struct Settings {
+        /// The transports that may be used.
+        transports: TransportSet = TransportSet::all(), Transports,
+            |kinds: impl IntoIterator<Item = TransportKind>| kinds.into_iter().collect();
+
+        /// A tagged message of more bytes than this waits at the sender for its receive.
+        rendezvous_threshold: usize = 16 * KIB, Size(0..=64 * KIB);
+
+        /// How many messages one peer may leave unreceived before its sends wait.
+        credit_messages: u32 = 16384, Count(256..=1 << 24);
+
+        /// How many bytes one peer may leave unreceived.
+        credit_bytes: usize = 8 * MIB, Size(128 * KIB..=GIB);
+
+        /// The total of unreceived bytes past which a waiting worker grants no extra credit.
+        unexpected_limit: usize = 256 * MIB, Size(0..=usize::MAX);
+
+        /// How long a blocking call polls before it sleeps.
+        spin: Duration = Duration::from_micros(200), Time(Duration::ZERO..=HOUR);
+
+        /// How many peers one worker may have at once.
+        max_peers: u32 = 16384, Count(1..=65535);
+
+        /// A directory for the set-up socket, in place of the abstract namespace. Containers that
+        /// share the directory can use shared memory.
+        shm_dir: Option<PathBuf> = None, OptionalPath,
+            |directory: impl Into<PathBuf>| Some(directory.into());
+
+        /// Whether large messages may be copied with `process_vm_readv` and `process_vm_writev`.
+        shm_cross_memory: bool = true, Switch;
+
+        /// How many private rings a worker has for its busiest senders.
+        shm_lanes: u32 = 16, Count(0..=64);
+
+        /// The number of slots in each private ring.
+        shm_lane_slots: u32 = 1024, PowerOfTwo(2..=65536);
+
+        /// The number of slots in the ring that all other senders share.
+        shm_shared_slots: u32 = 256, PowerOfTwo(2..=4096);
+
+        /// How long a sender may be idle before its private ring is taken back.
+        shm_idle_time: Duration = Duration::from_millis(20), Time(Duration::from_micros(1)..=HOUR);
+    }
+}
