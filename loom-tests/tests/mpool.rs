@@ -5,9 +5,11 @@
 
 #![cfg(loom)]
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bellwire_core::mpool::{ChunkHook, Config, Element, Pool};
 use bellwire_loom_tests::Heap;
@@ -84,19 +86,36 @@ fn audit(pool: &mut TestPool) -> u8 {
     all.iter().map(|element| element[0]).sum()
 }
 
+/// Runs a model, and checks that its schedules reached exactly the `expected` outcomes.
+///
+/// loom remembers only the last access to an atomic, so a returning thread's own load hides an
+/// earlier one by the owner, and loom never tries those two the other way round. A model whose
+/// owner only loads therefore yields first.
+fn explore(expected: &[usize], model: fn() -> usize) {
+    let outcomes = Arc::new(std::sync::Mutex::new(BTreeSet::new()));
+    let seen = outcomes.clone();
+    loom::model(move || {
+        let outcome = model();
+        seen.lock().unwrap().insert(outcome);
+    });
+    assert_eq!(Vec::from_iter(outcomes.lock().unwrap().clone()), expected);
+}
+
 #[test]
 fn the_owner_reuses_what_two_threads_drop() {
-    loom::model(|| {
+    explore(&[2, 3, 4], || {
         let mut pool = pool(2);
         let items = [(); 2].map(|()| Item::take(&mut pool).unwrap());
         let threads = items.map(|item| thread::spawn(move || drop(item.work())));
 
+        thread::yield_now();
         let taken: Vec<_> = (0..2).filter_map(|_| Item::take(&mut pool)).collect();
         let uses = 2 + taken.len() as u8;
         taken.into_iter().for_each(|item| pool.put(item.work()));
 
         threads.into_iter().for_each(|thread| thread.join().unwrap());
         assert_eq!(audit(&mut pool), uses);
+        uses.into()
     });
 }
 
@@ -108,13 +127,13 @@ fn three_threads_take_and_return_two_elements() {
         item.map(Item::work).is_some().into()
     }
 
-    loom::model(|| {
+    explore(&[2, 3], || {
         let pool = Rc::new(Mutex::new(pool(2)));
         let threads =
             [pool.clone(), pool.clone()].map(|it| thread::spawn(move || take_and_return(&it)));
         let uses = take_and_return(&pool) + threads.map(|it| it.join().unwrap()).iter().sum::<u8>();
-        assert!(uses >= 2);
         assert_eq!(audit(&mut pool.lock().unwrap()), uses);
+        uses.into()
     });
 }
 
@@ -135,15 +154,16 @@ fn a_return_survives_the_top_leaving_and_coming_back() {
 
 #[test]
 fn closing_releases_a_chunk_only_after_its_last_use() {
-    loom::model(|| {
+    explore(&[0, 1], || {
         let mut pool = pool(2);
         let first = Item::take(&mut pool).unwrap();
         let thread = work_and_drop_elsewhere(&mut pool);
         pool.put(first.work());
 
+        thread::yield_now();
         let report = pool.close();
-        assert!(report.elements <= 1);
         assert_eq!(report.is_clean(), report.kept_bytes == 0);
         thread.join().unwrap();
+        report.elements
     });
 }
