@@ -218,7 +218,8 @@ proptest! {
         for step in steps {
             match step {
                 Step::Get(_) if held.len() == cap => {
-                    prop_assert_eq!(pool.get().unwrap_err(), PoolError::AtCap { max_elements: cap });
+                    let error = pool.get().unwrap_err();
+                    prop_assert_eq!(error, PoolError::AtCap { max_elements: cap });
                 }
                 Step::Get(fill) => {
                     let mut element = pool.get().unwrap();

@@ -137,7 +137,7 @@ impl<K> Chunk<K> {
         let Plan { stride, elements_at, chunk_at, slots_at, .. } = self.plan;
 
         let part = |offset: usize| {
-            // SAFETY: each offset below is of a part that the plan has, as `index` is below `count`.
+            // SAFETY: the plan has room for each part named below, as `index` is under `count`.
             unsafe { self.memory.add(offset) }
         };
         let first_byte = part(elements_at.wrapping_add(index.wrapping_mul(stride)));

@@ -38,7 +38,7 @@ impl Returns {
     pub(super) fn take_all(&self) -> impl Iterator<Item = NonNull<Slot>> + use<> {
         let mut top = self.top.load(Relaxed);
         if !top.is_null() {
-            // ORDERING: pairs with the Release in `Element::drop`. Each push is a read-modify-write,
+            // ORDERING: pairs with the Release in `Element::drop`. Every push is an exchange,
             // so it extends the release sequences of those below it, and this acquires them all.
             top = self.top.swap(ptr::null_mut(), Acquire);
         }

@@ -80,23 +80,32 @@ impl Format for Time {
     }
 }
 
-pub(super) struct Count(pub(super) RangeInclusive<u32>);
+pub(super) struct Count {
+    range: RangeInclusive<u32>,
+    only_powers_of_two: bool,
+}
 
-fn parse_count(text: &str) -> Result<u32, ParseError> {
-    text.replace('_', "").parse().map_err(|error: ParseIntError| {
-        ParseError::new(match error.kind() {
-            IntErrorKind::PosOverflow => "it is too large",
-            _ if text.starts_with('-') => "it cannot be negative",
-            _ => "it is not a whole number",
-        })
-    })
+impl Count {
+    pub(super) fn any(range: RangeInclusive<u32>) -> Self {
+        Self { range, only_powers_of_two: false }
+    }
+
+    pub(super) fn power_of_two(range: RangeInclusive<u32>) -> Self {
+        Self { range, only_powers_of_two: true }
+    }
 }
 
 impl Format for Count {
     type Value = u32;
 
     fn parse(&self, text: &str) -> Result<u32, ParseError> {
-        parse_count(text)
+        text.replace('_', "").parse().map_err(|error: ParseIntError| {
+            ParseError::new(match error.kind() {
+                IntErrorKind::PosOverflow => "it is too large",
+                _ if text.starts_with('-') => "it cannot be negative",
+                _ => "it is not a whole number",
+            })
+        })
     }
 
     fn print(&self, count: &u32) -> String {
@@ -104,34 +113,13 @@ impl Format for Count {
     }
 
     fn check(&self, count: &u32) -> Result<(), ParseError> {
-        within(&self.0, count)
+        within(&self.range, count)?;
+        require(count.is_power_of_two() || !self.only_powers_of_two, "it is not a power of two")
     }
 
     fn valid(&self) -> String {
-        format!("a whole number from {} to {}", self.0.start(), self.0.end())
-    }
-}
-
-pub(super) struct PowerOfTwo(pub(super) RangeInclusive<u32>);
-
-impl Format for PowerOfTwo {
-    type Value = u32;
-
-    fn parse(&self, text: &str) -> Result<u32, ParseError> {
-        parse_count(text)
-    }
-
-    fn print(&self, count: &u32) -> String {
-        count.to_string()
-    }
-
-    fn check(&self, count: &u32) -> Result<(), ParseError> {
-        within(&self.0, count)?;
-        require(count.is_power_of_two(), "it is not a power of two")
-    }
-
-    fn valid(&self) -> String {
-        format!("a power of two from {} to {}", self.0.start(), self.0.end())
+        let kind = if self.only_powers_of_two { "power of two" } else { "whole number" };
+        format!("a {kind} from {} to {}", self.range.start(), self.range.end())
     }
 }
 

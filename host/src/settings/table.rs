@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::format::{Count, Format, OptionalPath, PowerOfTwo, Size, Switch, Time, Transports};
+use super::format::{Count, Format, OptionalPath, Size, Switch, Time, Transports};
 use super::{ParseError, TransportKind, TransportSet};
 
 /// One setting, with its type erased.
@@ -106,7 +106,7 @@ settings! {
         rendezvous_threshold: usize = 16 * KIB, Size(0..=64 * KIB);
 
         /// How many messages one peer may leave unreceived before its sends wait.
-        credit_messages: u32 = 16384, Count(256..=1 << 24);
+        credit_messages: u32 = 16384, Count::any(256..=1 << 24);
 
         /// How many bytes one peer may leave unreceived.
         credit_bytes: usize = 8 * MIB, Size(128 * KIB..=GIB);
@@ -118,7 +118,7 @@ settings! {
         spin: Duration = Duration::from_micros(200), Time(Duration::ZERO..=HOUR);
 
         /// How many peers one worker may have at once.
-        max_peers: u32 = 16384, Count(1..=65535);
+        max_peers: u32 = 16384, Count::any(1..=65535);
 
         /// A directory for the set-up socket, in place of the abstract namespace. Containers that
         /// share the directory can use shared memory.
@@ -129,13 +129,13 @@ settings! {
         shm_cross_memory: bool = true, Switch;
 
         /// How many private rings a worker has for its busiest senders.
-        shm_lanes: u32 = 16, Count(0..=64);
+        shm_lanes: u32 = 16, Count::any(0..=64);
 
         /// The number of slots in each private ring.
-        shm_lane_slots: u32 = 1024, PowerOfTwo(2..=65536);
+        shm_lane_slots: u32 = 1024, Count::power_of_two(2..=65536);
 
         /// The number of slots in the ring that all other senders share.
-        shm_shared_slots: u32 = 256, PowerOfTwo(2..=4096);
+        shm_shared_slots: u32 = 256, Count::power_of_two(2..=4096);
 
         /// How long a sender may be idle before its private ring is taken back.
         shm_idle_time: Duration = Duration::from_millis(20), Time(Duration::from_micros(1)..=HOUR);
