@@ -18,5 +18,6 @@ mod array;
 mod list;
 pub mod memory;
 pub mod mpool;
+pub mod rcache;
 mod sync;
 pub mod timer;
