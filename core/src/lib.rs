@@ -17,6 +17,7 @@ pub mod arbiter;
 mod array;
 mod list;
 pub mod memory;
+pub mod mlx5;
 pub mod mpool;
 pub mod rcache;
 mod sync;

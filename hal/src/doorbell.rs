@@ -146,12 +146,11 @@ impl BlueFlame {
         Ok(Self { half: pointer(address, size, size)?, half_bytes: half_bytes as usize })
     }
 
-    /// Rings for WQEs that the NIC must fetch. The last of them starts at `offset` in `queue`.
+    /// Rings for WQEs that the NIC must fetch. `word` is the start of the last of them.
     #[inline(always)]
-    pub fn ring(&mut self, board: &impl Board, queue: &Ring, offset: u32) {
-        let word = queue.window::<64>(offset).load(0);
+    pub fn ring(&mut self, board: &impl Board, word: [u8; 8]) {
         // SAFETY: by the contract of `new`.
-        unsafe { ring(board, self.take_turn(), word) };
+        unsafe { ring(board, self.take_turn(), u64::from_ne_bytes(word)) };
     }
 
     /// Rings for a lone WQE of `blocks` 64-byte blocks at `offset` in `queue`. If it fits a half,
@@ -159,13 +158,13 @@ impl BlueFlame {
     #[inline(always)]
     pub fn push(&mut self, board: &impl Board, queue: &Ring, offset: u32, blocks: u32) {
         let len = (blocks as usize).saturating_mul(64);
+        let word = || queue.window::<8>(offset & !63).read();
         if len == 0 || len > self.half_bytes {
-            return self.ring(board, queue, offset);
+            return self.ring(board, word());
         }
         let half = self.take_turn();
         barrier::before_doorbell();
-        let word = queue.window::<8>(offset & !63).read();
-        if board.ring(half.addr().get() as u64, word) {
+        if board.ring(half.addr().get() as u64, word()) {
             return;
         }
         for block in 0..blocks {

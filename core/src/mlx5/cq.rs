@@ -1,0 +1,272 @@
+//! The completion queue.
+//!
+//! Queues reserve room for all that they can owe, and one entry is never given out. So the NIC can
+//! neither overrun the ring nor reach the slot just before the consumer index. Two things rest on
+//! that slot: a [`Completion`] is read in place after its index is published, and compressed entries
+//! take most of their fields from it.
+
+use bellwire_hal::{Board, Coherent, Record, Ring, Uar, Window, barrier};
+
+use super::completion::{INVALID, Trailer, UNASSIGNED, at};
+use super::{Capabilities, Completion, Descriptor, QueueKind, SetupError};
+
+/// A compressed slot holds at most this many entries of eight bytes.
+const MOST_COMPRESSED: u32 = 7;
+
+/// Which completions raise an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Wake {
+    /// Any.
+    Always,
+    /// Errors, and receives of [solicited](super::Request::solicited) messages.
+    Solicited,
+}
+
+/// A ring of completions that any number of send and receive queues report to.
+#[derive(Debug)]
+pub struct CompletionQueue<B = Coherent> {
+    ring: Ring,
+    index_record: Record,
+    arm_record: Record,
+    uar: Uar,
+    board: B,
+    /// The consumer index.
+    index: u32,
+    stride: u32,
+    /// The bits of a trailer that tell its lap: one, or eight with compression.
+    lap_mask: u32,
+    /// Rotating an index this far to the left puts its lap in those bits.
+    lap_rotation: u32,
+    capacity: u32,
+    unreserved: u32,
+    cqn: u32,
+    events: u32,
+}
+
+impl<B: Board> CompletionQueue<B> {
+    /// Takes over an empty completion queue.
+    ///
+    /// # Errors
+    ///
+    /// If the descriptor is out of range or for another kind of queue.
+    ///
+    /// # Safety
+    ///
+    /// The descriptor is true, as [the module](super#safety) defines that.
+    pub unsafe fn attach(descriptor: &Descriptor, board: B) -> Result<Self, SetupError> {
+        let compressed = descriptor.capabilities.contains(Capabilities::COMPRESSION);
+        let lap_mask = if compressed { Trailer::LAP } else { Trailer::OWNER };
+        let capacity = descriptor.entries.wrapping_sub(1);
+        let queue = Self {
+            // SAFETY: the descriptor is true.
+            ring: unsafe { descriptor.take_ring(&[QueueKind::Completion]) }?,
+            // SAFETY: the descriptor is true, and a completion queue has both words.
+            index_record: unsafe { descriptor.take_record(false) }?,
+            // SAFETY: as above.
+            arm_record: unsafe { descriptor.take_record(true) }?,
+            // SAFETY: a true descriptor names a UAR page that stays mapped.
+            uar: unsafe { Uar::new(descriptor.doorbell) }
+                .map_err(|cause| SetupError::Memory("doorbell", cause))?,
+            board,
+            index: descriptor.start,
+            stride: descriptor.stride,
+            lap_mask,
+            lap_rotation: lap_mask
+                .trailing_zeros()
+                .wrapping_sub(descriptor.entries.trailing_zeros()),
+            capacity,
+            unreserved: capacity,
+            cqn: descriptor.number,
+            events: 0,
+        };
+        for back in 1..=descriptor.entries {
+            queue.seal(queue.index.wrapping_sub(back), Trailer::new(INVALID, 0));
+        }
+        queue.index_record.publish(&queue.board, queue.index & 0xff_ffff);
+        Ok(queue)
+    }
+
+    /// The queue's number.
+    pub fn cqn(&self) -> u32 {
+        self.cqn
+    }
+
+    /// How many entries are left for more queues to reserve.
+    pub fn unreserved(&self) -> u32 {
+        self.unreserved
+    }
+
+    /// Takes the next completion, if there is one, and tells the NIC so.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<Completion<'_>> {
+        let index = self.index;
+        let trailer = self.arrived(index)?;
+        self.index = index.wrapping_add(1);
+        let completion = self.completion(index, trailer);
+        self.index_record.give_back(&self.board, self.index & 0xff_ffff);
+        Some(completion)
+    }
+
+    /// Asks for one event, at the first completion that has not been polled. It comes even if that
+    /// completion is here already, so it is safe to sleep next.
+    pub fn arm(&mut self, wake: Wake) {
+        let solicited = wake == Wake::Solicited;
+        self.uar.arm_cq(
+            &self.board,
+            &self.arm_record,
+            self.cqn,
+            self.index,
+            self.events,
+            solicited,
+        );
+    }
+
+    /// Counts an event that this queue has raised. Until then the NIC takes a new
+    /// [`arm`](Self::arm) for a repeat of the one that it has answered.
+    pub fn acknowledge_event(&mut self) {
+        self.events = self.events.wrapping_add(1);
+    }
+
+    /// The last 64 bytes of a slot.
+    #[inline(always)]
+    fn cqe(&self, index: u32) -> Window<'_, 64> {
+        self.ring.window(index.wrapping_add(1).wrapping_mul(self.stride).wrapping_sub(1))
+    }
+
+    #[inline(always)]
+    fn front(&self, index: u32) -> Option<Window<'_, 64>> {
+        (self.stride == 128).then(|| self.ring.window(index << 7))
+    }
+
+    #[inline(always)]
+    fn completion(&self, index: u32, trailer: Trailer) -> Completion<'_> {
+        Completion { cqe: self.cqe(index), front: self.front(index), trailer }
+    }
+
+    /// The trailer of the entry at `index`, if the NIC has written it. A compressed slot is
+    /// expanded first.
+    #[inline(always)]
+    fn arrived(&self, index: u32) -> Option<Trailer> {
+        let cqe = self.cqe(index);
+        cqe.invalidate(&self.board);
+        let trailer = Trailer::load(cqe);
+        if (trailer.0 ^ index.rotate_left(self.lap_rotation)) & self.lap_mask != 0 {
+            return None;
+        }
+        barrier::from_device();
+        // A cache with short lines may have fetched the rest of the slot before the NIC wrote it.
+        cqe.invalidate(&self.board);
+        if trailer.is_plain() {
+            return Some(trailer);
+        }
+        core::hint::cold_path();
+        self.unusual(index, trailer)
+    }
+
+    #[inline(never)]
+    fn unusual(&self, index: u32, trailer: Trailer) -> Option<Trailer> {
+        if !trailer.is_compressed() {
+            self.front(index).inspect(|front| front.invalidate(&self.board));
+            return (trailer.opcode() != INVALID).then_some(trailer);
+        }
+        let count = trailer.opcode().wrapping_add(1);
+        if self.lap_mask != Trailer::LAP || count > MOST_COMPRESSED.min(self.capacity) {
+            // A completion that is still compressed reads as malformed.
+            return (trailer.opcode() != INVALID).then_some(trailer);
+        }
+        Some(self.expand(index, count))
+    }
+
+    /// Rewrites a compressed slot as `count` ordinary entries, in the slots whose indexes they use
+    /// up. Nothing else then needs to know of compression, and no skipped slot keeps an old lap
+    /// count that could match again 256 laps later.
+    fn expand(&self, index: u32, count: u32) -> Trailer {
+        let packed = self.cqe(index).read();
+        let title = self.cqe(index.wrapping_sub(1));
+        let (fields, before) = (title.read(), Trailer::load(title));
+        // Entries without a usable title become malformed ones, each of which still uses its index.
+        let usable = !before.is_compressed() && before.opcode() != INVALID;
+        let opcode = if usable { before.opcode() } else { UNASSIGNED };
+        for (step, entry) in (0..count).zip(packed.as_chunks::<8>().0) {
+            let [counter_high, counter_low, wqe_opcode, _, byte_count @ ..] = *entry;
+            let cqe = self.cqe(index.wrapping_add(step));
+            cqe.write(0, &fields);
+            cqe.write(at::BYTE_COUNT, &byte_count);
+            let counter = if before.is_sent() {
+                cqe.store(at::QPN, wqe_opcode);
+                u16::from_be_bytes([counter_high, counter_low])
+            } else {
+                before.counter().wrapping_add(step as u16).wrapping_add(1)
+            };
+            self.seal(index.wrapping_add(step), Trailer::new(opcode, counter));
+        }
+        Trailer::load(self.cqe(index))
+    }
+
+    /// Stores a trailer with the lap of `index`. The write-back leaves no dirty line that could
+    /// later land on top of an entry of the NIC's.
+    fn seal(&self, index: u32, trailer: Trailer) {
+        let lap = index.rotate_left(self.lap_rotation) & self.lap_mask;
+        let cqe = self.cqe(index);
+        cqe.store(at::TRAILER, (trailer.0 & !self.lap_mask | lap).to_le());
+        cqe.write_back(&self.board);
+        barrier::to_device();
+    }
+
+    pub(super) fn check_number(&self, expected: u32) -> Result<(), SetupError> {
+        if expected == self.cqn {
+            Ok(())
+        } else {
+            Err(SetupError::WrongCq { expected, given: self.cqn })
+        }
+    }
+
+    /// After an error every outstanding request completes, signalled or not, so a queue reserves
+    /// an entry for each that it can hold.
+    pub(super) fn reserve(&mut self, cqn: u32, needed: u32) -> Result<(), SetupError> {
+        self.check_number(cqn)?;
+        let free = self.unreserved;
+        self.unreserved =
+            free.checked_sub(needed).ok_or(SetupError::CqTooSmall { needed, free })?;
+        Ok(())
+    }
+
+    pub(super) fn release(&mut self, entries: u32) {
+        self.unreserved = self.unreserved.saturating_add(entries).min(self.capacity);
+    }
+
+    pub(super) fn purge_sends(&mut self, cqn: u32, qpn: u32) -> Result<(), SetupError> {
+        self.purge(cqn, &mut |entry| entry.is_send() && entry.is_for(qpn))
+    }
+
+    /// Removes the entries that `doomed` picks, newest first. The others keep their order and slide
+    /// towards the NIC's end, so that the room is free at once.
+    pub(super) fn purge(
+        &mut self,
+        cqn: u32,
+        doomed: &mut dyn FnMut(&Completion<'_>) -> bool,
+    ) -> Result<(), SetupError> {
+        self.check_number(cqn)?;
+        let index = |step| self.index.wrapping_add(step);
+        let arrived = (0..self.capacity).take_while(|&step| self.arrived(index(step)).is_some());
+        let mut removed = 0u32;
+        for from in (0..arrived.count() as u32).rev().map(index) {
+            let entry = self.completion(from, Trailer::load(self.cqe(from)));
+            if doomed(&entry) {
+                removed = removed.wrapping_add(1);
+            } else if removed != 0 {
+                let to = from.wrapping_add(removed);
+                if let Some((source, target)) = entry.front.zip(self.front(to)) {
+                    target.write(0, &source.read());
+                    target.write_back(&self.board);
+                }
+                self.cqe(to).write(0, &entry.cqe.read());
+                self.seal(to, entry.trailer);
+            }
+        }
+        self.index = index(removed);
+        self.index_record.give_back(&self.board, self.index & 0xff_ffff);
+        Ok(())
+    }
+}
