@@ -158,7 +158,7 @@ impl BlueFlame {
     #[inline(always)]
     pub fn push(&mut self, board: &impl Board, queue: &Ring, offset: u32, blocks: u32) {
         let len = (blocks as usize).saturating_mul(64);
-        let word = || queue.window::<8>(offset & !63).read();
+        let word = || queue.window::<64>(offset).first_word();
         if len == 0 || len > self.half_bytes {
             return self.ring(board, word());
         }

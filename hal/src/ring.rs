@@ -10,6 +10,8 @@ use crate::{BadMemory, Board, Dma, Word, io};
 pub struct Ring {
     start: NonNull<u8>,
     mask: u32,
+    /// The mask less its six low bits. Having it ready saves an instruction on each completion.
+    block_mask: u32,
 }
 
 // SAFETY: it owns its `Dma`. It is not `Sync`, because stores take `&self`.
@@ -28,7 +30,7 @@ impl Ring {
         if !start.addr().get().is_multiple_of(64) {
             return Err(BadMemory::Address);
         }
-        Ok(Self { start, mask })
+        Ok(Self { start, mask, block_mask: mask & !63 })
     }
 
     /// The `N` aligned bytes that hold `offset`. `N` is a power of two from 8 to 64.
@@ -39,7 +41,9 @@ impl Ring {
             assert!(N.is_power_of_two() && N >= 8 && N <= 64);
             !(N as u32 - 1)
         };
-        Window { start: self.at(offset & align), ring: PhantomData }
+        let mask = if N == 64 { self.block_mask } else { self.mask & align };
+        // SAFETY: neither mask exceeds the size less `N`.
+        Window { start: unsafe { self.start.add((offset & mask) as usize) }, ring: PhantomData }
     }
 
     /// Stores `bytes` from `offset` on, going on at the start when it meets the end. Bytes beyond
@@ -126,6 +130,13 @@ impl<const N: usize> Window<'_, N> {
         // SAFETY: the window has `N` bytes.
         unsafe { io::read(self.start, &mut bytes) };
         bytes
+    }
+
+    /// Copies the first eight bytes out, which is what a doorbell takes.
+    #[inline(always)]
+    #[must_use]
+    pub fn first_word(self) -> [u8; 8] {
+        Window::<8> { start: self.start, ring: self.ring }.read()
     }
 
     /// Stores `bytes` from `offset` on, if they fit, and tells whether they did.

@@ -64,7 +64,7 @@ impl Deref for Region {
 /// One entry of a gather or scatter list. Holding one proves that the NIC may use that memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sge {
-    pub(super) address: u64,
+    address: u64,
     pub(super) len: u32,
     lkey: u32,
 }
@@ -94,10 +94,10 @@ impl Sge {
         [(u64::from(self.len) << 32 | u64::from(self.lkey)).to_be(), self.address.to_be()]
     }
 
-    /// The entries that get a segment. To the NIC a length of zero would mean 2 GiB.
+    /// Whether it gets a segment. To the NIC a length of zero would mean 2 GiB.
     #[inline(always)]
-    pub(super) fn filled(list: &[Self]) -> impl Iterator<Item = &Self> {
-        list.iter().filter(|sge| sge.len != 0)
+    pub(super) fn is_filled(&self) -> bool {
+        self.len != 0
     }
 }
 

@@ -82,14 +82,22 @@ impl Trailer {
 
     #[inline(always)]
     pub(super) fn is_sent(self) -> bool {
-        const { assert!(SENT == 0) };
-        self.0 < Self::COMPRESSED
+        self.0 < (SENT + 1) << 28
+    }
+}
+
+/// A queue pair's number as it lies in a CQE, so that matching one swaps no bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Qpn(u32);
+
+impl Qpn {
+    pub(super) fn new(number: u32) -> Self {
+        Self(number.to_be())
     }
 
-    /// The opcode of an entry that has one: in a compressed slot those bits are a count.
     #[inline(always)]
-    fn event(self) -> u32 {
-        if self.is_compressed() { INVALID } else { self.opcode() }
+    pub(super) fn get(self) -> u32 {
+        u32::from_be(self.0)
     }
 }
 
@@ -268,8 +276,8 @@ impl Completion<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn is_for(&self, qpn: u32) -> bool {
-        self.qpn() == qpn
+    pub(super) fn is_for(&self, qpn: Qpn) -> bool {
+        self.cqe.load::<u32>(at::QPN) & 0xff_ffff_u32.to_be() == qpn.0
     }
 
     /// The 24 bits that the control plane gave the queue pair, as a key for a table.
@@ -299,19 +307,19 @@ impl Completion<'_> {
             return Ok(false);
         }
         core::hint::cold_path();
-        if self.trailer.event() == SEND_FAILED { Ok(true) } else { Err(Stray) }
+        if self.trailer.opcode() == SEND_FAILED { Ok(true) } else { Err(Stray) }
     }
 
     /// Whether it belongs to a receive queue. A malformed entry belongs to neither kind.
     #[inline(always)]
     #[must_use]
     pub fn is_receive(&self) -> bool {
-        self.is_received() || self.trailer.event() == RECEIVE_FAILED
+        self.is_received() || self.trailer.opcode() == RECEIVE_FAILED
     }
 
     #[inline(always)]
     fn is_received(&self) -> bool {
-        matches!(self.trailer.event(), WRITTEN_WITH_IMMEDIATE..=RECEIVED_WITH_INVALIDATE)
+        matches!(self.trailer.opcode(), WRITTEN_WITH_IMMEDIATE..=RECEIVED_WITH_INVALIDATE)
     }
 
     /// Whether the request or receive succeeded.
@@ -325,7 +333,7 @@ impl Completion<'_> {
             return Ok(());
         }
         core::hint::cold_path();
-        Err(match self.trailer.event() {
+        Err(match self.trailer.opcode() {
             SEND_FAILED | RECEIVE_FAILED => Failure {
                 syndrome: Syndrome::from_code(self.cqe.load(at::SYNDROME)),
                 vendor_code: self.cqe.load(at::VENDOR_SYNDROME),
@@ -369,14 +377,14 @@ impl Completion<'_> {
     #[inline(always)]
     #[must_use]
     pub fn immediate(&self) -> Option<u32> {
-        matches!(self.trailer.event(), WRITTEN_WITH_IMMEDIATE | RECEIVED_WITH_IMMEDIATE)
+        matches!(self.trailer.opcode(), WRITTEN_WITH_IMMEDIATE | RECEIVED_WITH_IMMEDIATE)
             .then(|| self.word(at::IMMEDIATE))
     }
 
     /// The remote key that the sender of a received message had this NIC invalidate.
     #[must_use]
     pub fn invalidated_key(&self) -> Option<u32> {
-        (self.trailer.event() == RECEIVED_WITH_INVALIDATE).then(|| self.word(at::IMMEDIATE))
+        (self.trailer.opcode() == RECEIVED_WITH_INVALIDATE).then(|| self.word(at::IMMEDIATE))
     }
 
     /// Who sent a received message.

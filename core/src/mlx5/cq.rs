@@ -7,7 +7,7 @@
 
 use bellwire_hal::{Board, Coherent, Record, Ring, Uar, Window, barrier};
 
-use super::completion::{INVALID, Trailer, UNASSIGNED, at};
+use super::completion::{INVALID, Qpn, Trailer, UNASSIGNED, at};
 use super::{Capabilities, Completion, Descriptor, QueueKind, SetupError};
 
 /// A compressed slot holds at most this many entries of eight bytes.
@@ -100,12 +100,30 @@ impl<B: Board> CompletionQueue<B> {
     /// Takes the next completion, if there is one, and tells the NIC so.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion<'_>> {
-        let index = self.index;
-        let trailer = self.arrived(index)?;
+        let (index, trailer) = (self.index, self.arrived(self.index)?);
+        if !trailer.is_plain() {
+            core::hint::cold_path();
+            let trailer = self.take_unusual(trailer)?;
+            return Some(self.completion(self.index.wrapping_sub(1), trailer));
+        }
         self.index = index.wrapping_add(1);
         let completion = self.completion(index, trailer);
-        self.index_record.give_back(&self.board, self.index & 0xff_ffff);
+        self.give_back();
         Some(completion)
+    }
+
+    /// Out of line and complete in itself, so that callers of `poll` save no registers for it.
+    #[inline(never)]
+    fn take_unusual(&mut self, trailer: Trailer) -> Option<Trailer> {
+        let trailer = self.normalise(self.index, trailer)?;
+        self.index = self.index.wrapping_add(1);
+        self.give_back();
+        Some(trailer)
+    }
+
+    #[inline(always)]
+    fn give_back(&self) {
+        self.index_record.give_back(&self.board, self.index & 0xff_ffff);
     }
 
     /// Asks for one event, at the first completion that has not been polled. It comes even if that
@@ -144,8 +162,7 @@ impl<B: Board> CompletionQueue<B> {
         Completion { cqe: self.cqe(index), front: self.front(index), trailer }
     }
 
-    /// The trailer of the entry at `index`, if the NIC has written it. A compressed slot is
-    /// expanded first.
+    /// The trailer at `index`, if it is of the present lap.
     #[inline(always)]
     fn arrived(&self, index: u32) -> Option<Trailer> {
         let cqe = self.cqe(index);
@@ -157,37 +174,37 @@ impl<B: Board> CompletionQueue<B> {
         barrier::from_device();
         // A cache with short lines may have fetched the rest of the slot before the NIC wrote it.
         cqe.invalidate(&self.board);
-        if trailer.is_plain() {
-            return Some(trailer);
-        }
-        core::hint::cold_path();
-        self.unusual(index, trailer)
+        Some(trailer)
     }
 
-    #[inline(never)]
-    fn unusual(&self, index: u32, trailer: Trailer) -> Option<Trailer> {
+    /// Makes a slot that has [`arrived`](Self::arrived) hold an ordinary entry, unless it is invalid.
+    fn normalise(&self, index: u32, trailer: Trailer) -> Option<Trailer> {
+        if trailer.opcode() == INVALID {
+            return None;
+        }
         if !trailer.is_compressed() {
             self.front(index).inspect(|front| front.invalidate(&self.board));
-            return (trailer.opcode() != INVALID).then_some(trailer);
+            return Some(trailer);
         }
+        // In a compressed slot the opcode's bits are a count.
         let count = trailer.opcode().wrapping_add(1);
-        if self.lap_mask != Trailer::LAP || count > MOST_COMPRESSED.min(self.capacity) {
-            // A completion that is still compressed reads as malformed.
-            return (trailer.opcode() != INVALID).then_some(trailer);
+        if self.lap_mask == Trailer::LAP && count <= MOST_COMPRESSED.min(self.capacity) {
+            self.expand(index, count);
+        } else {
+            self.seal(index, Trailer::new(UNASSIGNED, 0));
         }
-        Some(self.expand(index, count))
+        Some(Trailer::load(self.cqe(index)))
     }
 
     /// Rewrites a compressed slot as `count` ordinary entries, in the slots whose indexes they use
     /// up. Nothing else then needs to know of compression, and no skipped slot keeps an old lap
     /// count that could match again 256 laps later.
-    fn expand(&self, index: u32, count: u32) -> Trailer {
+    fn expand(&self, index: u32, count: u32) {
         let packed = self.cqe(index).read();
         let title = self.cqe(index.wrapping_sub(1));
         let (fields, before) = (title.read(), Trailer::load(title));
-        // Entries without a usable title become malformed ones, each of which still uses its index.
-        let usable = !before.is_compressed() && before.opcode() != INVALID;
-        let opcode = if usable { before.opcode() } else { UNASSIGNED };
+        // Entries without a title become malformed ones, each of which still uses its index.
+        let opcode = if before.opcode() == INVALID { UNASSIGNED } else { before.opcode() };
         for (step, entry) in (0..count).zip(packed.as_chunks::<8>().0) {
             let [counter_high, counter_low, wqe_opcode, _, byte_count @ ..] = *entry;
             let cqe = self.cqe(index.wrapping_add(step));
@@ -201,7 +218,6 @@ impl<B: Board> CompletionQueue<B> {
             };
             self.seal(index.wrapping_add(step), Trailer::new(opcode, counter));
         }
-        Trailer::load(self.cqe(index))
     }
 
     /// Stores a trailer with the lap of `index`. The write-back leaves no dirty line that could
@@ -236,7 +252,7 @@ impl<B: Board> CompletionQueue<B> {
         self.unreserved = self.unreserved.saturating_add(entries).min(self.capacity);
     }
 
-    pub(super) fn purge_sends(&mut self, cqn: u32, qpn: u32) -> Result<(), SetupError> {
+    pub(super) fn purge_sends(&mut self, cqn: u32, qpn: Qpn) -> Result<(), SetupError> {
         self.purge(cqn, &mut |entry| entry.is_send() && entry.is_for(qpn))
     }
 
@@ -249,7 +265,8 @@ impl<B: Board> CompletionQueue<B> {
     ) -> Result<(), SetupError> {
         self.check_number(cqn)?;
         let index = |step| self.index.wrapping_add(step);
-        let arrived = (0..self.capacity).take_while(|&step| self.arrived(index(step)).is_some());
+        let ready = |index| self.normalise(index, self.arrived(index)?);
+        let arrived = (0..self.capacity).map(index).map_while(ready);
         let mut removed = 0u32;
         for from in (0..arrived.count() as u32).rev().map(index) {
             let entry = self.completion(from, Trailer::load(self.cqe(from)));
@@ -266,7 +283,7 @@ impl<B: Board> CompletionQueue<B> {
             }
         }
         self.index = index(removed);
-        self.index_record.give_back(&self.board, self.index & 0xff_ffff);
+        self.give_back();
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use bellwire_hal::{Board, Coherent, Record, Ring, Window};
 
+use super::completion::Qpn;
 use super::{
     Capabilities, Completion, CompletionQueue, Descriptor, PostError, QueueKind, SetupError, Sge,
     Stray,
@@ -13,7 +14,7 @@ struct ReceiveRing<B> {
     ring: Ring,
     record: Record,
     board: B,
-    number: u32,
+    number: Qpn,
     cqn: u32,
     capabilities: Capabilities,
     stride: u32,
@@ -33,7 +34,7 @@ impl<B: Board> ReceiveRing<B> {
             // SAFETY: the descriptor is true, and the first word is the receive queue's.
             record: unsafe { descriptor.take_record(false) }?,
             board,
-            number: descriptor.number,
+            number: Qpn::new(descriptor.number),
             cqn: descriptor.cqn,
             capabilities: descriptor.capabilities,
             stride: descriptor.stride,
@@ -65,9 +66,11 @@ impl<B: Board> ReceiveRing<B> {
             unit.store(0, low);
             unit.store(8, high);
         };
-        for sge in Sge::filled(list) {
-            put(at, sge);
-            at = at.wrapping_add(16);
+        for sge in list {
+            if sge.is_filled() {
+                put(at, sge);
+                at = at.wrapping_add(16);
+            }
         }
         if at < self.stride {
             put(at, &Sge::END);
@@ -135,7 +138,7 @@ impl<B: Board> ReceiveQueue<B> {
     /// # Errors
     ///
     /// If the queue is full, or the list is longer than a slot.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, list: &[Sge]) -> Result<u16, PostError> {
         self.enqueue(list).inspect(|_| self.ring())
     }
@@ -145,7 +148,7 @@ impl<B: Board> ReceiveQueue<B> {
     /// # Errors
     ///
     /// If the queue is full, or the list is longer than a slot.
-    #[inline]
+    #[inline(always)]
     pub fn enqueue(&mut self, list: &[Sge]) -> Result<u16, PostError> {
         if self.room() == 0 {
             return Err(PostError::Full);
@@ -272,7 +275,7 @@ impl<B: Board> SharedReceiveQueue<B> {
     /// # Errors
     ///
     /// If the queue is full, or the list is longer than a slot less its 16-byte header.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, list: &[Sge]) -> Result<u16, PostError> {
         self.enqueue(list).inspect(|_| self.ring())
     }
@@ -282,7 +285,7 @@ impl<B: Board> SharedReceiveQueue<B> {
     /// # Errors
     ///
     /// As for [`post`](Self::post).
-    #[inline]
+    #[inline(always)]
     pub fn enqueue(&mut self, list: &[Sge]) -> Result<u16, PostError> {
         let slot = self.next_slot().ok_or(PostError::Full)?;
         self.memory.fill(slot, 16, list)?;

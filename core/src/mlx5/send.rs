@@ -63,7 +63,7 @@ impl<B: Board> SendQueue<B> {
     /// The number of the queue pair.
     #[inline]
     pub fn qpn(&self) -> u32 {
-        self.memory.qpn
+        self.memory.qpn.get()
     }
 
     /// What the device has granted.
@@ -148,7 +148,7 @@ impl<B: Board> SendQueue<B> {
         if alone && units.0 > 1 {
             self.doorbell.push(board, ring, offset(last), units.blocks().into());
         } else {
-            self.doorbell.ring(board, ring.window::<64>(offset(last)).load::<u64>(0).to_ne_bytes());
+            self.doorbell.ring(board, ring.window::<64>(offset(last)).first_word());
         }
     }
 
@@ -174,14 +174,16 @@ impl<B: Board> SendQueue<B> {
     #[inline(always)]
     pub fn complete(&mut self, completion: &Completion<'_>) -> Result<Ticket, Stray> {
         let counter = completion.counter();
-        let rung = self.rung.wrapping_sub(self.unfinished);
-        if !completion.is_for(self.memory.qpn) || counter.wrapping_sub(self.unfinished) >= rung {
+        // A ring has at most 32,768 blocks, so the sign of a difference tells which comes first.
+        let reached = |mark| counter.wrapping_sub(mark) as i16 >= 0;
+        if !reached(self.unfinished) || !completion.is_for(self.memory.qpn) || reached(self.rung) {
             return Err(Stray);
         }
-        if completion.send_failed()? {
+        let failed = completion.send_failed()?;
+        self.unfinished = counter.wrapping_add(1);
+        if failed {
             self.memory.denied.insert(Needs::HEALTH);
         }
-        self.unfinished = counter.wrapping_add(1);
         Ok(Ticket(counter))
     }
 

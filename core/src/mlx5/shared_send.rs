@@ -47,7 +47,9 @@ unsafe impl<S: ChunkSource, B: Sync> Sync for SharedSendQueue<S, B> {}
 
 impl<S: ChunkSource, B> fmt::Debug for SharedSendQueue<S, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SharedSendQueue").field("qpn", &self.memory.qpn).finish_non_exhaustive()
+        f.debug_struct("SharedSendQueue")
+            .field("qpn", &self.memory.qpn.get())
+            .finish_non_exhaustive()
     }
 }
 
@@ -97,7 +99,7 @@ impl<S: ChunkSource, B: Board> SharedSendQueue<S, B> {
 
     /// The number of the queue pair.
     pub fn qpn(&self) -> u32 {
-        self.memory.qpn
+        self.memory.qpn.get()
     }
 
     /// As [`SendQueue::set_signal_interval`](super::SendQueue::set_signal_interval).
@@ -186,7 +188,7 @@ impl<S: ChunkSource, B: Board> SharedSendQueue<S, B> {
         }
         let Some(last) = last else { return };
         // Loaded first, because the block may be reused as soon as it is announced.
-        let word = self.memory.ring.window::<64>(offset(last)).load::<u64>(0).to_ne_bytes();
+        let word = self.memory.ring.window::<64>(offset(last)).first_word();
         // ORDERING: pairs with the load in `complete`, so that the block is freed after that read.
         self.rung.store(end.into(), Release);
         self.memory.publish(end);

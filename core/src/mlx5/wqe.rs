@@ -5,8 +5,9 @@
 
 use bellwire_hal::{BlueFlame, Board, Record, Ring};
 
+use super::completion::Qpn;
 use super::request::{SIGNAL, opcode};
-use super::{Capabilities, Descriptor, QueueKind, Request, SetupError, Sge};
+use super::{Capabilities, Descriptor, QueueKind, Request, SetupError};
 
 /// A request or a receive was refused, and nothing was posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -120,7 +121,7 @@ pub(super) struct SendRing<B> {
     pub(super) board: B,
     /// The number in its place in the first word of a WQE.
     qpn_word: u64,
-    pub(super) qpn: u32,
+    pub(super) qpn: Qpn,
     pub(super) cqn: u32,
     pub(super) capabilities: Capabilities,
     /// One less than the number of blocks in which there is always a signalled request.
@@ -164,7 +165,7 @@ impl<B: Board> SendRing<B> {
             record: record.transpose()?,
             board,
             qpn_word: (u64::from(descriptor.number) << 8).to_be(),
-            qpn: descriptor.number,
+            qpn: Qpn::new(descriptor.number),
             cqn: descriptor.cqn,
             capabilities,
             signal_mask: 0,
@@ -204,7 +205,7 @@ impl<B: Board> SendRing<B> {
         // A slice spans at most half the address space, so none of these sums wraps.
         let units = (header_units(request) as usize)
             .wrapping_add(inline_units(inline_len(request)))
-            .wrapping_add(Sge::filled(request.payload.gather).count());
+            .wrapping_add(request.payload.gather.iter().filter(|sge| sge.is_filled()).count());
         if units > 4 && units > usize::from(self.max_units) {
             return Err(PostError::TooLarge);
         }
@@ -244,8 +245,10 @@ impl<B: Board> SendRing<B> {
             }
         }
         out.put_inline(request.payload.inline, inline_len(request));
-        for sge in Sge::filled(request.payload.gather) {
-            out.put(sge.unit());
+        for sge in request.payload.gather {
+            if sge.is_filled() {
+                out.put(sge.unit());
+            }
         }
         self.ring.write_back(&self.board, offset(start), blocks << 6);
     }
