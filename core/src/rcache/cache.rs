@@ -2,6 +2,8 @@
 
 use core::fmt;
 use core::ops::Deref;
+// A `static` needs a `const` constructor, which loom's atomics lack. The counter orders nothing.
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::regions::{Leased, Regions, count};
 use super::{Access, Config, Counters, Error, ForeignLease, Invalidations, Registrar, SetupError};
@@ -19,6 +21,8 @@ where
 {
     regions: Regions<R, S>,
     invalidations: Q,
+    /// Tells its leases from those of other caches.
+    id: u32,
 }
 
 /// Proves that a key stays registered until this is [released](Cache::release) or the cache is
@@ -26,8 +30,7 @@ where
 #[derive(Debug)]
 #[must_use = "a lease that is not released keeps its region registered"]
 pub struct Lease<K> {
-    /// The address of the cache's invalidations, which no other live cache shares.
-    cache: usize,
+    cache: u32,
     index: u32,
     key: K,
 }
@@ -58,7 +61,9 @@ impl<R: Registrar, S: ChunkSource, Q: Deref<Target = Invalidations>> Cache<R, S,
         if !invalidations.attach() {
             return Err(SetupError::InvalidationsInUse);
         }
-        Ok(Self { regions: Regions::new(registrar, source, config), invalidations })
+        static CACHES: AtomicU32 = AtomicU32::new(0);
+        let id = CACHES.fetch_add(1, Relaxed);
+        Ok(Self { regions: Regions::new(registrar, source, config), invalidations, id })
     }
 
     /// Leases a registration that covers `len` bytes at `start` with at least `access`.
@@ -102,12 +107,7 @@ impl<R: Registrar, S: ChunkSource, Q: Deref<Target = Invalidations>> Cache<R, S,
 
     #[inline(always)]
     fn lease(&self, (index, key): Leased<R>) -> Lease<R::Key> {
-        Lease { cache: self.identity(), index, key }
-    }
-
-    #[inline(always)]
-    fn identity(&self) -> usize {
-        core::ptr::from_ref::<Invalidations>(&self.invalidations).addr()
+        Lease { cache: self.id, index, key }
     }
 
     /// Ends a lease. If it was the last on a region that has been replaced or invalidated, the
@@ -118,10 +118,11 @@ impl<R: Registrar, S: ChunkSource, Q: Deref<Target = Invalidations>> Cache<R, S,
     /// [`ForeignLease`] if another cache gave it out.
     #[inline(always)]
     pub fn release(&mut self, lease: Lease<R::Key>) -> Result<(), ForeignLease> {
-        if lease.cache != self.identity() {
+        if lease.cache != self.id {
             return Err(ForeignLease);
         }
-        self.regions.release(lease.index).ok_or(ForeignLease)
+        self.regions.release(lease.index);
+        Ok(())
     }
 
     /// Adds a key that somebody else registered, for exactly `len` bytes at `start`.

@@ -12,7 +12,7 @@ use crate::array::Array;
 use crate::list::{List, NIL, Node};
 use crate::memory::{ChunkSource, OutOfMemory};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
     /// In the table and on the LRU list.
     Listed,
@@ -23,22 +23,25 @@ enum State {
     /// In the table for good.
     Preloaded,
     /// On the free list.
+    #[default]
     Free,
 }
 
+#[derive(Default)]
 struct Region<K> {
     range: Range<usize>,
     leases: u64,
-    key: Option<K>,
+    key: K,
     link: Node,
-    access: Access,
+    /// The bits of the rights that it lacks, so that one test checks a request.
+    denied: u8,
     state: State,
 }
 
-impl<K> Default for Region<K> {
-    fn default() -> Self {
-        let (link, access) = (Node::default(), Access::empty());
-        Self { range: 0..0, leases: 0, key: None, link, access, state: State::Free }
+impl<K> Region<K> {
+    fn new(range: Range<usize>, access: Access, key: K, state: State) -> Self {
+        let leases = u64::from(state != State::Preloaded);
+        Self { range, leases, key, link: Node::default(), denied: !access.bits(), state }
     }
 }
 
@@ -82,28 +85,45 @@ impl<R: Registrar, S: ChunkSource> Regions<R, S> {
         let index = self.table.candidate(start);
         let region = self.entries.at_mut(index)?;
         let covers = region.range.start <= start && start < end && end <= region.range.end;
-        let key = region.key.filter(|_| covers && region.access.contains(access))?;
+        if !covers || region.denied & access.bits() != 0 {
+            return None;
+        }
         region.leases = region.leases.wrapping_add(1);
         count(&mut self.counters.hits);
-        Some((index, key))
+        Some((index, region.key))
     }
 
-    /// Ends a lease. Returns `None` if the region has none.
     #[inline(always)]
-    pub(super) fn release(&mut self, index: u32) -> Option<()> {
-        let region = self.entries.at_mut(index)?;
-        region.leases = region.leases.checked_sub(1)?;
-        if index != self.youngest && region.leases == 0 {
-            match region.state {
-                State::Listed => self.lru.remove(&mut self.entries, index, link),
-                State::Unlisted => region.state = State::Listed,
-                State::Retired => return self.destroy(index),
-                State::Preloaded | State::Free => return Some(()),
-            }
-            self.lru.push(&mut self.entries, index, link);
-            self.youngest = index;
+    pub(super) fn release(&mut self, index: u32) {
+        let Some(region) = self.entries.at_mut(index) else { return };
+        region.leases = region.leases.wrapping_sub(1);
+        if region.leases != 0 || index == self.youngest {
+            return;
         }
-        Some(())
+        if region.state == State::Listed {
+            self.lru.remove(&mut self.entries, index, link);
+            self.list(index);
+        } else if region.state != State::Preloaded {
+            self.release_unlisted(index);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn release_unlisted(&mut self, index: u32) {
+        match self.entries.at_mut(index) {
+            Some(Region { state: state @ State::Unlisted, .. }) => {
+                *state = State::Listed;
+                self.list(index);
+            }
+            _ => self.destroy(index),
+        }
+    }
+
+    #[inline(always)]
+    fn list(&mut self, index: u32) {
+        self.lru.push(&mut self.entries, index, link);
+        self.youngest = index;
     }
 
     /// Registers whole pages, together with the regions that they overlap if it can.
@@ -163,7 +183,7 @@ impl<R: Registrar, S: ChunkSource> Regions<R, S> {
         let indexed = cached && self.index(index, &range).is_ok();
         let state = if indexed { State::Unlisted } else { State::Retired };
         if let Some(region) = self.entries.at_mut(index) {
-            *region = Region { range, leases: 1, key: Some(key), access, state, link: region.link };
+            *region = Region::new(range, access, key, state);
         }
         Ok((index, key))
     }
@@ -186,8 +206,7 @@ impl<R: Registrar, S: ChunkSource> Regions<R, S> {
             return Err(SetupError::OutOfMemory);
         }
         if let Some(region) = self.entries.at_mut(index) {
-            let state = State::Preloaded;
-            *region = Region { range, leases: 0, key: Some(key), access, state, link: region.link };
+            *region = Region::new(range, access, key, State::Preloaded);
         }
         Ok(())
     }
@@ -237,7 +256,7 @@ impl<R: Registrar, S: ChunkSource> Regions<R, S> {
         let mut retired = 0;
         while let Some((index, region)) = self.next_in(&mut range) {
             if region.state != State::Preloaded {
-                seen(&region.range, region.access);
+                seen(&region.range, Access::from_bits_retain(!region.denied));
                 self.retire(index);
                 count(&mut retired);
             }
@@ -258,45 +277,47 @@ impl<R: Registrar, S: ChunkSource> Regions<R, S> {
             self.unlist(index);
             if idle {
                 count(&mut self.counters.evictions);
-                return self.retire(index);
+                self.retire(index);
+                return Some(());
             }
         }
     }
 
-    fn unlist(&mut self, index: u32) -> Option<()> {
-        self.entries.at_mut(index).filter(|region| region.state == State::Listed)?.state =
-            State::Unlisted;
-        self.lru.remove(&mut self.entries, index, link);
-        if self.youngest == index {
+    fn unlist(&mut self, index: u32) {
+        if let Some(Region { state: state @ State::Listed, .. }) = self.entries.at_mut(index) {
+            *state = State::Unlisted;
+            self.lru.remove(&mut self.entries, index, link);
             self.youngest = NIL;
         }
-        Some(())
     }
 
-    fn retire(&mut self, index: u32) -> Option<()> {
+    fn retire(&mut self, index: u32) {
         self.unlist(index);
-        let region = self.entries.at_mut(index)?;
+        let Some(region) = self.entries.at_mut(index) else { return };
         region.state = State::Retired;
         self.table.remove(index, &region.range);
-        if region.leases == 0 { self.destroy(index) } else { Some(()) }
+        if region.leases == 0 {
+            self.destroy(index);
+        }
     }
 
-    #[cold]
-    fn destroy(&mut self, index: u32) -> Option<()> {
-        let Region { range, key, .. } = core::mem::take(self.entries.at_mut(index)?);
+    fn destroy(&mut self, index: u32) {
+        let Some(Region { range, key, .. }) = self.entries.at_mut(index).map(core::mem::take)
+        else {
+            return;
+        };
         self.free.push(&mut self.entries, index, link);
         self.counters.regions = self.counters.regions.wrapping_sub(1);
         self.counters.bytes = self.counters.bytes.wrapping_sub(range.len());
-        self.registrar.deregister(range, key?);
-        Some(())
+        self.registrar.deregister(range, key);
     }
 }
 
 impl<R: Registrar, S: ChunkSource> Drop for Regions<R, S> {
     fn drop(&mut self) {
-        for region in self.entries.iter().filter(|region| region.state != State::Preloaded) {
-            if let Some(key) = region.key {
-                self.registrar.deregister(region.range.clone(), key);
+        for region in self.entries.iter() {
+            if !matches!(region.state, State::Preloaded | State::Free) {
+                self.registrar.deregister(region.range.clone(), region.key);
             }
         }
     }

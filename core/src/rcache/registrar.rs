@@ -24,8 +24,8 @@ bitflags::bitflags! {
 /// The addresses come from safe code. If a key lets anyone reach the memory behind them, the
 /// implementation must make its constructor, or the use of its keys, `unsafe`.
 pub trait Registrar {
-    /// Names a registration.
-    type Key: Copy;
+    /// Names a registration. The default value only fills unused entries.
+    type Key: Copy + Default;
     /// Why the device said no.
     type Error;
 
@@ -81,7 +81,7 @@ impl<K> NoRegistrar<K> {
     }
 }
 
-impl<K: Copy> Registrar for NoRegistrar<K> {
+impl<K: Copy + Default> Registrar for NoRegistrar<K> {
     type Key = K;
     type Error = NotPreloaded;
 

@@ -16,14 +16,16 @@ const FANOUT: usize = 1 << LEVEL_BITS;
 const ROOT_SHIFT: u32 = (usize::BITS - 1) / LEVEL_BITS * LEVEL_BITS;
 const LEVELS: usize = (ROOT_SHIFT / LEVEL_BITS + 1) as usize;
 
-/// Marks a slot that holds a region's index. No such value is a node's index, nor is [`NIL`], so
-/// the bounds check of a walk also tells nodes from leaves.
+/// Marks a slot that holds a region's index. A node is named by the position of its first slot
+/// among all slots, which is below this and below [`NIL`], so the bounds check of a walk also tells
+/// nodes from leaves.
 const LEAF: u32 = 1 << 31;
 
 /// Region indexes stay below this, so that the leaf in an empty slot names none.
 pub(super) const MAX_REGIONS: usize = 1 << 30;
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 struct Node([u32; FANOUT]);
 
 impl Default for Node {
@@ -33,7 +35,6 @@ impl Default for Node {
 }
 
 impl Node {
-    #[inline(always)]
     fn child(&self, address: usize, shift: u32) -> u32 {
         self.0.get(slot_of(address, shift)).copied().unwrap_or(NIL)
     }
@@ -85,7 +86,7 @@ struct Subtree {
 
 pub(super) struct PageTable<S: ChunkSource> {
     nodes: Array<Node, S>,
-    /// Nodes from here on were never used.
+    /// The slots before this position have been given out, in whole nodes.
     fresh: u32,
     /// Free nodes, chained through their first slots.
     free: u32,
@@ -108,8 +109,12 @@ impl<S: ChunkSource> PageTable<S> {
 
     #[inline(always)]
     fn descend(&self, mut at: Subtree, address: usize) -> Subtree {
-        while let Some(node) = self.nodes.at(at.entry) {
-            at.entry = node.child(address, at.shift);
+        let slots = self.nodes.as_ptr().cast::<u32>();
+        while at.entry < self.fresh {
+            let position = at.entry | slot_of(address, at.shift) as u32;
+            // SAFETY: the nodes are one run of at least `fresh` initialised slots. That is a multiple
+            // of `FANOUT` above `entry`, and `position` differs from `entry` only in lower bits.
+            at.entry = unsafe { *slots.wrapping_add(position as usize) };
             at.shift = at.shift.wrapping_sub(LEVEL_BITS);
         }
         at
@@ -172,7 +177,7 @@ impl<S: ChunkSource> PageTable<S> {
                 entry = self.allocate(split)?;
                 self.attach(parent, address, shift, entry);
             }
-            let Some(node) = self.nodes.at_mut(entry) else { break };
+            let Some(node) = self.node_mut(entry) else { break };
             node.replace(address, shift, range, NIL, leaf);
             (parent, entry) = (entry, node.child(address, shift));
         }
@@ -189,15 +194,17 @@ impl<S: ChunkSource> PageTable<S> {
             let mut path = [(NIL, NIL); LEVELS];
             let (mut parent, mut entry) = (NIL, self.root);
             for (step, shift) in path.iter_mut().rev().zip(shifts().rev()) {
-                let Some(node) = self.nodes.at_mut(entry) else { break };
+                let Some(node) = self.node_mut(entry) else { break };
                 node.replace(address, shift, range, region | LEAF, NIL);
                 *step = (parent, entry);
                 (parent, entry) = (entry, node.child(address, shift));
             }
             for ((parent, index), shift) in path.into_iter().zip(shifts()) {
-                let Some(node) = self.nodes.at_mut(index) else { continue };
+                let free = self.free;
+                let Some(node) = self.node_mut(index) else { continue };
                 let Some(leaf) = node.sole_child().filter(|child| child & LEAF != 0) else { break };
-                node.0[0] = core::mem::replace(&mut self.free, index);
+                node.0[0] = free;
+                self.free = index;
                 self.attach(parent, address, shift, leaf);
             }
         }
@@ -207,27 +214,40 @@ impl<S: ChunkSource> PageTable<S> {
     /// Hangs `entry`, which stands for a node of `shift` around `address`, under `parent`.
     fn attach(&mut self, parent: u32, address: usize, shift: u32, entry: u32) {
         let slot = slot_of(address, shift.wrapping_add(LEVEL_BITS));
-        let slot = self.nodes.at_mut(parent).and_then(|parent| parent.0.get_mut(slot));
-        *slot.unwrap_or(&mut self.root) = entry;
+        match self.node_mut(parent).and_then(|parent| parent.0.get_mut(slot)) {
+            Some(slot) => *slot = entry,
+            None => self.root = entry,
+        }
+    }
+
+    fn node(&self, entry: u32) -> Option<&Node> {
+        self.nodes.at(entry >> LEVEL_BITS)
+    }
+
+    fn node_mut(&mut self, entry: u32) -> Option<&mut Node> {
+        self.nodes.at_mut(entry >> LEVEL_BITS)
     }
 
     fn allocate(&mut self, node: Node) -> Result<u32, OutOfMemory> {
         let mut index = self.free;
-        if let Some(free) = self.nodes.at(index) {
+        if let Some(free) = self.node(index) {
             self.free = free.0[0];
         } else {
             index = self.fresh;
-            let fresh = index.checked_add(1).filter(|&fresh| fresh < LEAF).ok_or(OutOfMemory)?;
-            self.nodes.reserve(fresh as usize)?;
+            let fresh = index
+                .checked_add(FANOUT as u32)
+                .filter(|&fresh| fresh < LEAF)
+                .ok_or(OutOfMemory)?;
+            self.nodes.reserve(fresh as usize / FANOUT)?;
             self.fresh = fresh;
         }
-        *self.nodes.at_mut(index).ok_or(OutOfMemory)? = node;
+        *self.node_mut(index).ok_or(OutOfMemory)? = node;
         Ok(index)
     }
 
     fn find_top(&mut self) {
         self.top = Subtree { entry: self.root, shift: ROOT_SHIFT };
-        while let Some(entry) = self.nodes.at(self.top.entry).and_then(Node::sole_child) {
+        while let Some(entry) = self.node(self.top.entry).and_then(Node::sole_child) {
             self.top = Subtree { entry, shift: self.top.shift.wrapping_sub(LEVEL_BITS) };
         }
     }
