@@ -6,6 +6,7 @@
 
 mod meter;
 mod mlx5;
+mod rcache;
 
 use std::process::ExitCode;
 
@@ -16,6 +17,7 @@ use meter::Case;
 const AREAS: &[&[Case]] = &[
     // One line for each area.
     mlx5::CASES,
+    rcache::CASES,
 ];
 
 /// Counts instructions for each operation, and fails if one is over its budget. Needs valgrind.
