@@ -15,10 +15,18 @@
 
 pub mod arbiter;
 mod array;
+mod error;
 mod list;
 pub mod memory;
 pub mod mlx5;
 pub mod mpool;
+pub mod proto;
 pub mod rcache;
+pub mod ring;
 mod sync;
 pub mod timer;
+pub mod transport;
+mod view;
+
+pub use error::{Error, Refusal, Violation};
+pub use view::View;

@@ -25,6 +25,12 @@ impl Node {
     pub(crate) fn next(self) -> u32 {
         self.next
     }
+
+    /// Links an entry that is on no list into a stack.
+    #[inline(always)]
+    pub(crate) fn set_next(&mut self, next: u32) {
+        self.next = next;
+    }
 }
 
 /// The two ends of a list.

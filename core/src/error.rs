@@ -1,0 +1,101 @@
+//! Why an operation or an endpoint failed.
+
+use crate::memory::OutOfMemory;
+
+/// Why an operation or an endpoint failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The buffer holds the start of the message, and the envelope its real length.
+    #[error("the message is longer than the buffer")]
+    Truncated,
+    /// The peer has seen nothing of the operation.
+    #[error("the operation was cancelled")]
+    Cancelled,
+    /// Part of the sender's or the receiver's buffer could not be accessed. Both sides are told.
+    #[error("a buffer is not wholly accessible")]
+    BadBuffer,
+    /// Send the excess as payload.
+    #[error("the header of an active message is longer than 1024 bytes")]
+    HeaderTooLong,
+    /// Claim the message and receive it into a buffer instead.
+    #[error("the payload is still at the sender")]
+    PayloadAtSender,
+    /// The handle has been used up, its endpoint is long gone, or it is another worker's.
+    #[error("the handle is stale or belongs to another worker")]
+    StaleHandle,
+    /// The chunk source is exhausted.
+    #[error("out of memory")]
+    OutOfMemory,
+    /// This worker closed the endpoint.
+    #[error("the endpoint was closed")]
+    Closed,
+    /// The peer closed the endpoint, or dropped its worker.
+    #[error("the peer closed the endpoint")]
+    PeerClosed,
+    /// The peer's process ended, or ran another program, without closing.
+    #[error("the peer died")]
+    PeerDied,
+    /// The connection was never made.
+    #[error("cannot connect: {0}")]
+    Refused(Refusal),
+    /// The peer sent something that no Bellwire would.
+    #[error("the peer broke the protocol: {0}")]
+    Protocol(Violation),
+}
+
+/// Why a connection was not made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The worker has been dropped, or the address is not the one that it gave out.
+    #[error("no worker has that address")]
+    NoSuchWorker,
+    /// Run the same release on both sides.
+    #[error("we speak version {ours} and the peer version {theirs}")]
+    Version {
+        /// The version on this side.
+        ours: u8,
+        /// The version on the peer's side.
+        theirs: u8,
+    },
+    /// Close endpoints, or raise the limit.
+    #[error("one of the workers has reached its limit of peers")]
+    TooManyPeers,
+    /// Close endpoints, or raise the limit.
+    #[error("one of the processes has run out of descriptors or address space")]
+    OutOfResources,
+    /// The other side is not a Bellwire worker, or is broken.
+    #[error("the handshake makes no sense")]
+    BadHandshake,
+}
+
+/// What a peer did wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Violation {
+    /// See the message.
+    #[error("a frame of an unknown kind")]
+    UnknownFrame,
+    /// See the message.
+    #[error("a length that does not fit")]
+    BadLength,
+    /// See the message.
+    #[error("a message beyond its credit")]
+    NoCredit,
+    /// See the message.
+    #[error("a frame that no operation is waiting for")]
+    Unsolicited,
+}
+
+impl From<OutOfMemory> for Error {
+    fn from(_: OutOfMemory) -> Self {
+        Self::OutOfMemory
+    }
+}
+
+impl From<Violation> for Error {
+    fn from(violation: Violation) -> Self {
+        Self::Protocol(violation)
+    }
+}

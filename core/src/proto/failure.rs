@@ -1,0 +1,117 @@
+//! The one path by which an endpoint ends, whether it is closed, broken or dead.
+
+use super::endpoint::{self, Assembly};
+use super::message::Shelf;
+use super::outgoing::Queue;
+use super::request::State;
+use super::{EndpointId, Platform, Worker};
+use crate::Error;
+use crate::transport::{Link, Transport};
+
+impl<P: Platform> Worker<P> {
+    /// Ends an endpoint now, for both sides. Its operations end with [`Error::Closed`]: at once,
+    /// except that a receive which is being fetched ends in a later poll. What has been sent still
+    /// reaches the peer, and whole messages that have been polled from it can still be received.
+    pub fn close(&mut self, peer: EndpointId) {
+        if self.endpoints.check(peer).is_ok() {
+            self.end_endpoint(peer.index(), Error::Closed);
+        }
+    }
+
+    /// Closes every endpoint, and returns whether no peer or device can still touch a buffer. If one
+    /// can, poll and ask again before dropping the worker, or never reuse the buffers.
+    pub fn shut_down(&mut self) -> bool {
+        (0..self.endpoints.table.len() as u32)
+            .for_each(|link| _ = self.end_endpoint(link, Error::Closed));
+        self.endpoints.table.iter().all(|endpoint| endpoint.requests == 0)
+    }
+
+    /// How many operations are under way with a peer. Receives count once they have met a message.
+    ///
+    /// # Errors
+    ///
+    /// Why the endpoint has ended, if it has.
+    pub fn pending(&self, peer: EndpointId) -> Result<u32, Error> {
+        self.endpoints.check(peer).map(|endpoint| endpoint.requests)
+    }
+
+    /// Ends an endpoint for a reason that a poll will report.
+    #[cold]
+    pub(super) fn fail(&mut self, link: Link, cause: Error) {
+        if self.end_endpoint(link, cause) {
+            self.failed.push(&mut self.endpoints.table, link, |endpoint| &mut endpoint.node);
+            self.has_chores = true;
+        }
+    }
+
+    pub(super) fn next_failure(&mut self) -> Option<(EndpointId, Error)> {
+        let link = self.failed.pop(&mut self.endpoints.table, |endpoint| &mut endpoint.node)?;
+        self.endpoints.at(link).map(|endpoint| (endpoint.id, endpoint.cause))
+    }
+
+    /// Returns whether it was alive.
+    fn end_endpoint(&mut self, link: Link, cause: Error) -> bool {
+        let Some(endpoint) = self.endpoints.at(link).filter(|endpoint| endpoint.is_alive()) else {
+            return false;
+        };
+        (endpoint.state, endpoint.cause) = (endpoint::State::Ending, cause);
+        (endpoint.is_clear, endpoint.assembly) = (false, Assembly::None);
+        endpoint.holds_exposed = !self.transport.close(link);
+        let (peer, held) = (endpoint.id, endpoint.ledger.held_messages);
+        self.credits.timers.cancel(link);
+        for queue in Queue::ALL {
+            self.arbiter.purge(queue.of(link)).for_each(drop);
+        }
+        self.abort_requests(link);
+        // What needs the peer in order to be whole never will be.
+        for index in 0..if held == 0 { 0 } else { self.messages.table.len() as u32 } {
+            if self.messages.table.at(index).is_some_and(|message| {
+                matches!(message.shelf, Shelf::Unexpected | Shelf::Actives)
+                    && message.envelope.peer == peer
+                    && !message.is_whole()
+            }) {
+                self.unshelve(index);
+                self.free_message(index);
+            }
+        }
+        true
+    }
+
+    /// Ends every request of an ended endpoint whose buffer the transport has done with.
+    fn abort_requests(&mut self, link: Link) {
+        let Some(endpoint) = self.endpoints.at(link) else { return };
+        let (peer, cause, holds_exposed) = (endpoint.id, endpoint.cause, endpoint.holds_exposed);
+        if endpoint.requests == 0 && !self.tags.posted.any_by_peer() {
+            return;
+        }
+        for index in 0..self.requests.table.len() as u32 {
+            let Some(request) = self.requests.at(index).filter(|request| request.peer == peer)
+            else {
+                continue;
+            };
+            match request.state {
+                State::Free | State::Ended | State::Getting => continue,
+                State::Offered if request.has_key && holds_exposed => continue,
+                State::Offered => self.withdraw(index),
+                State::Posted => self.tags.posted.remove(&mut self.requests.table, index),
+                _ => self.messages.pools.put(request.header.take()),
+            }
+            self.abort(index, cause);
+        }
+    }
+
+    /// Ends a request whose endpoint has ended. A receive that lacks only its `Done` has its result.
+    pub(super) fn abort(&mut self, index: u32, cause: Error) {
+        let acking = self.requests.at(index).filter(|request| request.state == State::Acking);
+        let result = acking.map_or(Err(cause), |request| request.result);
+        self.end(index, result);
+    }
+
+    pub(super) fn on_released(&mut self, link: Link) {
+        let Some(endpoint) = self.endpoints.at(link) else { return };
+        endpoint.state = endpoint::State::Vacant;
+        if core::mem::take(&mut endpoint.holds_exposed) {
+            self.abort_requests(link);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Posted receives, hashed by what their filter looks at.
+//!
+//! Each shape of filter in use is a class. A message looks in one bucket per class, and takes the
+//! oldest of what it finds. Every bucket is in the order of posting.
+
+use super::{Filter, Shape, shift_for};
+use crate::array::Array;
+use crate::list::{List, NIL};
+use crate::memory::{ChunkSource, OutOfMemory};
+use crate::proto::EndpointId;
+use crate::proto::request::{Request, node};
+
+/// Class 0 looks at nothing, so it is a plain list that can take any receive. It takes those whose
+/// shape finds no class free.
+const CLASSES: usize = 8;
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Class {
+    shape: Shape,
+    len: u32,
+}
+
+#[derive(Debug)]
+pub(in crate::proto) struct Posted<S: ChunkSource> {
+    buckets: Array<List, S>,
+    shift: u32,
+    /// A bit for each class that has receives.
+    in_use: u32,
+    /// The class of the last receive.
+    last: u8,
+    next_order: u64,
+    classes: [Class; CLASSES],
+}
+
+#[inline(always)]
+fn filter(request: &Request) -> Filter {
+    Filter { tag: request.tag, mask: request.mask, peer: request.peer }
+}
+
+impl<S: ChunkSource> Posted<S> {
+    pub(in crate::proto) fn new(source: S) -> Self {
+        let classes = [Class::default(); CLASSES];
+        Self { buckets: Array::new(source), shift: 0, in_use: 0, last: 0, next_order: 0, classes }
+    }
+
+    /// Whether some receive may insist on a peer.
+    pub(in crate::proto) fn any_by_peer(&self) -> bool {
+        self.in_use & 1 != 0
+            || self.classes.iter().any(|class| class.len != 0 && class.shape.peer != 0)
+    }
+
+    /// Keeps a bucket for every request that there could be. Call this before `insert`.
+    #[inline(always)]
+    pub(in crate::proto) fn reserve(
+        &mut self,
+        requests: &mut [Request],
+    ) -> Result<(), OutOfMemory> {
+        if self.buckets.len() < requests.len() { self.grow(requests) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn grow(&mut self, requests: &mut [Request]) -> Result<(), OutOfMemory> {
+        let old_len = self.buckets.len() as u32;
+        self.buckets.reserve(requests.len())?;
+        self.shift = shift_for(self.buckets.len());
+        // A receive moves to a bucket that is no lower, and that only its old bucket feeds.
+        for bucket in (0..old_len).rev() {
+            let mut old = self.buckets.at_mut(bucket).map(core::mem::take).unwrap_or_default();
+            while let Some(index) = old.pop(requests, node) {
+                self.file(requests, index);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn class(&mut self, class: u8) -> Option<&mut Class> {
+        self.classes.get_mut(usize::from(class) % CLASSES)
+    }
+
+    #[inline(always)]
+    fn file(&mut self, requests: &mut [Request], index: u32) -> Option<()> {
+        let request = requests.get_mut(index as usize)?;
+        request.detail =
+            self.class(request.class)?.shape.bucket(request.tag, request.peer, self.shift);
+        self.buckets.at_mut(request.detail)?.push(requests, index, node);
+        Some(())
+    }
+
+    /// Enters a request whose tag, mask and peer are its filter.
+    #[inline(always)]
+    pub(in crate::proto) fn insert(&mut self, requests: &mut [Request], index: u32) -> Option<()> {
+        let request = requests.get_mut(index as usize)?;
+        let shape = filter(request).shape();
+        if self.class(self.last)?.shape != shape {
+            self.last = self.choose_class(shape);
+        }
+        let class = self.class(self.last)?;
+        class.len = class.len.wrapping_add(1);
+        self.in_use |= 1u32.wrapping_shl(self.last.into());
+        (request.class, request.order) = (self.last, self.next_order);
+        self.next_order = self.next_order.wrapping_add(1);
+        self.file(requests, index)
+    }
+
+    #[inline(never)]
+    fn choose_class(&mut self, shape: Shape) -> u8 {
+        if let Some(class) = self.classes.iter().position(|class| class.shape == shape) {
+            return class as u8;
+        }
+        let free = (0..u8::MAX).zip(&mut self.classes).skip(1).find(|(_, class)| class.len == 0);
+        free.map_or(0, |(number, class)| {
+            class.shape = shape;
+            number
+        })
+    }
+
+    #[inline(always)]
+    pub(in crate::proto) fn remove(&mut self, requests: &mut [Request], index: u32) {
+        let Some(&Request { class: number, detail: bucket, .. }) = requests.get(index as usize)
+        else {
+            return;
+        };
+        if let Some(bucket) = self.buckets.at_mut(bucket) {
+            bucket.remove(requests, index, node);
+        }
+        if let Some(class) = self.class(number) {
+            class.len = class.len.wrapping_sub(1);
+            if class.len == 0 {
+                self.in_use &= !1u32.wrapping_shl(number.into());
+            }
+        }
+    }
+
+    /// The oldest receive in a class's bucket that accepts the message, with its order.
+    #[inline(always)]
+    fn search(
+        &self,
+        requests: &[Request],
+        class: u32,
+        tag: u64,
+        peer: EndpointId,
+    ) -> Option<(u64, u32)> {
+        let shape = self.classes.get(class as usize % CLASSES)?.shape;
+        let mut index = self.buckets.at(shape.bucket(tag, peer, self.shift))?.head();
+        loop {
+            let request = requests.get(index as usize)?;
+            if filter(request).accepts(tag, peer) {
+                return Some((request.order, index));
+            }
+            index = request.node.next();
+        }
+    }
+
+    #[inline(never)]
+    fn search_all(&self, requests: &[Request], tag: u64, peer: EndpointId) -> u32 {
+        let classes = (0..CLASSES as u32).filter(|&class| self.in_use.wrapping_shr(class) & 1 != 0);
+        let oldest = classes.filter_map(|class| self.search(requests, class, tag, peer)).min();
+        oldest.map_or(NIL, |(_, index)| index)
+    }
+
+    /// The oldest receive that accepts the message, or [`NIL`].
+    #[inline(always)]
+    pub(in crate::proto) fn find(&self, requests: &[Request], tag: u64, peer: EndpointId) -> u32 {
+        if self.in_use.is_power_of_two() {
+            self.search(requests, self.in_use.trailing_zeros(), tag, peer)
+                .map_or(NIL, |(_, index)| index)
+        } else {
+            self.search_all(requests, tag, peer)
+        }
+    }
+}

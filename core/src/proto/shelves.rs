@@ -1,0 +1,58 @@
+//! Putting an arrived message away and taking it out again, with its sender's account kept up.
+
+use super::message::{Shelf, node};
+use super::wire::Offer;
+use super::{Envelope, MessageId, Platform, Worker};
+use crate::memory::OutOfMemory;
+use crate::transport::Gather;
+
+impl<P: Platform> Worker<P> {
+    /// Stores a message with its header and the start of its payload. Its credit has been spent.
+    #[inline]
+    pub(super) fn store_message(
+        &mut self,
+        shelf: Shelf,
+        envelope: Envelope,
+        [header, payload]: Gather<'_>,
+        offer: Option<Offer>,
+    ) -> Result<u32, OutOfMemory> {
+        let (index, message) = self.messages.open(shelf, envelope, header.len(), offer)?;
+        message.append(header);
+        message.append(payload);
+        if let Some(endpoint) = self.endpoints.find(envelope.peer) {
+            endpoint.ledger.hold(message.stored_len());
+        }
+        match shelf {
+            Shelf::Unexpected => self.tags.unexpected.push(&mut self.messages.table, index),
+            Shelf::Actives => self.actives.queue.push(&mut self.messages.table, index, node),
+            Shelf::Claimed | Shelf::Free => {}
+        }
+        Ok(index)
+    }
+
+    /// Takes a message off its queue, which leaves it claimed.
+    #[inline]
+    pub(super) fn unshelve(&mut self, index: u32) -> Option<(MessageId, Envelope)> {
+        let message = self.messages.table.at_mut(index)?;
+        let claimed = (message.id(index), message.envelope);
+        match core::mem::replace(&mut message.shelf, Shelf::Claimed) {
+            Shelf::Unexpected => self.tags.unexpected.remove(&mut self.messages.table, index),
+            Shelf::Actives => self.actives.queue.remove(&mut self.messages.table, index, node),
+            Shelf::Claimed | Shelf::Free => {}
+        }
+        Some(claimed)
+    }
+
+    /// Frees a claimed message, and its credit with it.
+    #[inline]
+    pub(super) fn free_message(&mut self, index: u32) {
+        if let Some((peer, stored_len)) = self.messages.close(index)
+            && let Some(endpoint) = self.endpoints.find(peer)
+        {
+            endpoint.ledger.let_go(stored_len);
+            if endpoint.ledger.is_below(self.credits.low_mark) {
+                self.review_credit(peer.index());
+            }
+        }
+    }
+}

@@ -1,0 +1,349 @@
+//! A ring with one producer and one consumer.
+//!
+//! A short frame costs one cache-line hand-over: the consumer polls the slot itself, and tells the
+//! producer about free room only once a batch.
+//!
+//! ```
+//! use bellwire_core::ring::{Region, spsc};
+//!
+//! let mut memory = [0; 8192];
+//! let shape = spsc::Shape::new(16, 256, 1024)?;
+//! let (mut producer, mut consumer) = spsc::split(Region::new(&mut memory), shape)?;
+//!
+//! producer.push([7, 0], b"hello")?;
+//! let frame = consumer.pop()?.unwrap();
+//! assert_eq!(frame.header, [7, 0]);
+//! assert_eq!(frame.payload.read(), Some(*b"hello"));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! The region holds the consumer's two counters, then the slots, then a circle of bytes for longer
+//! payloads. A payload that starts near the end of the circle runs on into an overhang, so it is
+//! always in one piece. Both ends work out where a payload lies from the lengths before it.
+
+use core::marker::PhantomData;
+
+use super::slot::{LINE_BYTES, Slots, whole_lines};
+use super::{APART_BYTES, Corrupt, Frame, Header, INLINE_BYTES, PushError, Region, ShapeError};
+use crate::View;
+use crate::sync::Ordering::{Acquire, Release};
+use crate::sync::{AtomicU32, Place};
+use crate::view::{Gather, gathered_len};
+
+/// The most slots that a consumer takes before it frees them.
+const BATCH_SLOTS: u32 = 64;
+
+/// The size of a ring. Both ends must agree on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    slots: u32,
+    payload_bytes: u32,
+    circle_bytes: u32,
+    overhang_bytes: u32,
+}
+
+impl Shape {
+    /// A ring for `slots` frames with payloads of up to `payload_bytes` each. Those that are not
+    /// inline share `buffer_bytes`, rounded up to a power of two that holds at least two.
+    ///
+    /// # Errors
+    ///
+    /// If a figure is outside the limits that [`ShapeError`] states.
+    pub const fn new(
+        slots: u32,
+        payload_bytes: u32,
+        buffer_bytes: u32,
+    ) -> Result<Self, ShapeError> {
+        let overhang_bytes = match super::spill_bytes(slots, payload_bytes) {
+            Ok(_) if buffer_bytes > 1 << 30 => return Err(ShapeError::TooLarge),
+            Ok(bytes) => bytes,
+            Err(error) => return Err(error),
+        };
+        let least = overhang_bytes.wrapping_mul(2);
+        let circle_bytes = match if buffer_bytes > least { buffer_bytes } else { least } {
+            0 => 0,
+            bytes => whole_lines(bytes).next_power_of_two(),
+        };
+        Ok(Self { slots, payload_bytes, circle_bytes, overhang_bytes })
+    }
+
+    /// How much of a region the ring takes.
+    pub const fn bytes(self) -> usize {
+        // `new` keeps the sum below 2 GiB.
+        (self.slots as usize)
+            .wrapping_mul(LINE_BYTES)
+            .wrapping_add(APART_BYTES)
+            .wrapping_add(self.circle_bytes as usize)
+            .wrapping_add(self.overhang_bytes as usize)
+    }
+}
+
+/// Makes both ends of a ring in `region`.
+///
+/// # Errors
+///
+/// If the region is too small.
+pub fn split(region: Region<'_>, shape: Shape) -> Result<(Producer<'_>, Consumer<'_>), ShapeError> {
+    // SAFETY: one handle goes to each end.
+    let alias = unsafe { region.alias() };
+    Ok((Producer::attach(alias, shape)?, Consumer::attach(region, shape)?))
+}
+
+/// A count of slots and a count of bytes in the circle. Both wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Position {
+    pub(super) slots: u32,
+    pub(super) bytes: u32,
+}
+
+#[derive(Debug)]
+pub(super) struct Ring<'a> {
+    pub(super) slots: Slots,
+    payload_bytes: u32,
+    circle_bytes: u32,
+    circle: Place,
+    counters: Place,
+    borrow: PhantomData<Region<'a>>,
+}
+
+// SAFETY: the places lie in a region, which is valid on every thread, and the protocol gives each
+// slot to one end at a time.
+unsafe impl Send for Ring<'_> {}
+
+impl Ring<'_> {
+    /// # Safety
+    ///
+    /// `shape.bytes()` of a region start at `start`.
+    unsafe fn new(start: Place, shape: Shape) -> Self {
+        // SAFETY: the slots follow the counters, inside `shape.bytes()`.
+        let slots = unsafe { Slots::new(start.add(APART_BYTES), shape.slots) };
+        let Shape { payload_bytes, circle_bytes, .. } = shape;
+        let circle = slots.end();
+        Self { slots, payload_bytes, circle_bytes, circle, counters: start, borrow: PhantomData }
+    }
+
+    pub(super) fn freed_slots(&self) -> &AtomicU32 {
+        // SAFETY: the ring begins with its two counters.
+        unsafe { self.counters.word(0) }
+    }
+
+    pub(super) fn freed_bytes(&self) -> &AtomicU32 {
+        // SAFETY: as above.
+        unsafe { self.counters.word(4) }
+    }
+
+    fn freed(&self) -> Position {
+        Position {
+            // ORDERING: pairs with the store of the slot count in `Consumer::free`.
+            slots: self.freed_slots().load(Acquire),
+            // ORDERING: pairs with the store of the byte count in `Consumer::free`.
+            bytes: self.freed_bytes().load(Acquire),
+        }
+    }
+
+    /// Room for `payload_bytes`, which must be more than fits inline, at a count of bytes.
+    #[inline(always)]
+    fn spill(&self, bytes: u32) -> Place {
+        // SAFETY: a ring with such payloads has a circle, whose size is a power of two, and after
+        // it an overhang of `payload_bytes`.
+        unsafe { self.circle.add((bytes & self.circle_bytes.wrapping_sub(1)) as usize) }
+    }
+}
+
+/// The end that writes.
+#[derive(Debug)]
+pub struct Producer<'a> {
+    pub(super) ring: Ring<'a>,
+    pub(super) next: Position,
+    /// How far `next` may go, as last learnt from the consumer.
+    pub(super) limit: Position,
+}
+
+impl<'a> Producer<'a> {
+    /// Becomes the producer of a ring that is new, or whose consumer has freed every frame.
+    ///
+    /// # Errors
+    ///
+    /// If the region is too small.
+    pub fn attach(region: Region<'a>, shape: Shape) -> Result<Self, ShapeError> {
+        // SAFETY: `start` has checked the size.
+        Ok(unsafe { Self::at(region.start(shape.bytes())?, shape) })
+    }
+
+    /// # Safety
+    ///
+    /// `shape.bytes()` of a region start at `start`, and stay mapped while the result is used.
+    pub(crate) unsafe fn at(start: Place, shape: Shape) -> Self {
+        // SAFETY: the caller's promise.
+        let ring = unsafe { Ring::new(start, shape) };
+        let next = ring.freed();
+        Self { ring, next, limit: next }
+    }
+
+    /// Appends a frame.
+    ///
+    /// # Errors
+    ///
+    /// If it does not fit, now or ever. Nothing is written then.
+    #[inline]
+    pub fn push(&mut self, header: Header, payload: &[u8]) -> Result<(), PushError> {
+        if payload.len() > self.ring.payload_bytes as usize {
+            return Err(PushError::TooLong);
+        }
+        self.push_gather(header, [payload.into(), View::EMPTY])
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_gather(
+        &mut self,
+        header: Header,
+        payload: Gather<'_>,
+    ) -> Result<(), PushError> {
+        let len = gathered_len(payload);
+        let slot = self.ring.slots.at(self.next.slots);
+        if len <= INLINE_BYTES {
+            if self.next.slots == self.limit.slots && !self.look_for_room(0) {
+                return Err(PushError::Full);
+            }
+            // SAFETY: the slot is before the limit, so the consumer has freed it.
+            unsafe { slot.write(header, payload, None) };
+        } else {
+            if len > self.ring.payload_bytes as usize {
+                return Err(PushError::TooLong);
+            }
+            let bytes = whole_lines(len as u32);
+            if !self.knows_of_room(bytes) && !self.look_for_room(bytes) {
+                return Err(PushError::Full);
+            }
+            // SAFETY: the slot and the bytes are before the limit, and `len` was checked.
+            unsafe { slot.write(header, payload, Some(self.ring.spill(self.next.bytes))) };
+            self.next.bytes = self.next.bytes.wrapping_add(bytes);
+        }
+        self.next.slots = self.next.slots.wrapping_add(1);
+        // ORDERING: pairs with the load in `Consumer::is_ready`, and follows the frame.
+        slot.stamp().store(self.next.slots, Release);
+        Ok(())
+    }
+
+    /// Whether the longest frame would fit.
+    pub fn has_room(&mut self) -> bool {
+        let spills = self.ring.payload_bytes as usize > INLINE_BYTES;
+        self.look_for_room(if spills { whole_lines(self.ring.payload_bytes) } else { 0 })
+    }
+
+    #[inline(always)]
+    fn knows_of_room(&self, bytes: u32) -> bool {
+        self.next.slots != self.limit.slots
+            && self.limit.bytes.wrapping_sub(self.next.bytes) >= bytes
+    }
+
+    #[cold]
+    fn look_for_room(&mut self, bytes: u32) -> bool {
+        // A count that no honest consumer could have stored leaves no room.
+        let limit = |next: u32, freed: u32, size: u32| {
+            if next.wrapping_sub(freed) <= size { freed.wrapping_add(size) } else { next }
+        };
+        let freed = self.ring.freed();
+        self.limit.slots = limit(self.next.slots, freed.slots, self.ring.slots.count());
+        self.limit.bytes = limit(self.next.bytes, freed.bytes, self.ring.circle_bytes);
+        self.knows_of_room(bytes)
+    }
+}
+
+/// The end that reads.
+#[derive(Debug)]
+pub struct Consumer<'a> {
+    pub(super) ring: Ring<'a>,
+    pub(super) next: Position,
+    pub(super) freed: Position,
+    /// The slot count at which the current batch is complete.
+    pub(super) batch_end: u32,
+}
+
+impl<'a> Consumer<'a> {
+    /// Becomes the consumer of a ring, from the first frame that has not been freed.
+    ///
+    /// # Errors
+    ///
+    /// If the region is too small.
+    pub fn attach(region: Region<'a>, shape: Shape) -> Result<Self, ShapeError> {
+        // SAFETY: `start` has checked the size.
+        Ok(unsafe { Self::at(region.start(shape.bytes())?, shape) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Producer::at`].
+    pub(crate) unsafe fn at(start: Place, shape: Shape) -> Self {
+        // SAFETY: the caller's promise.
+        let ring = unsafe { Ring::new(start, shape) };
+        let next = ring.freed();
+        Self { ring, next, freed: next, batch_end: next.slots.wrapping_add(1) }
+    }
+
+    /// Takes the next frame, if one is ready. Earlier frames are freed a batch at a time, and
+    /// whenever the ring is found empty.
+    ///
+    /// # Errors
+    ///
+    /// If the producer broke the protocol. Stop reading from it.
+    #[inline]
+    pub fn pop(&mut self) -> Result<Option<Frame<'_>>, Corrupt> {
+        let ready = self.is_ready();
+        if self.is_batch_complete() || (!ready && self.next != self.freed) {
+            self.free();
+        }
+        // SAFETY: a frame is ready, and the result borrows `self`, which bars `free`.
+        ready.then(|| unsafe { self.take() }).transpose()
+    }
+
+    /// Whether a frame is ready.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        // ORDERING: pairs with the store in `Producer::push_gather`.
+        self.ring.slots.at(self.next.slots).stamp().load(Acquire) == self.next.slots.wrapping_add(1)
+    }
+
+    /// Gives the room of every frame taken so far back to the producer.
+    pub fn free(&mut self) {
+        // ORDERING: pairs with the load of the byte count in `Ring::freed`, and follows our reads.
+        self.ring.freed_bytes().store(self.next.bytes, Release);
+        // ORDERING: pairs with the load of the slot count in `Ring::freed`, likewise.
+        self.ring.freed_slots().store(self.next.slots, Release);
+        self.freed = self.next;
+        let batch = (self.ring.slots.count() / 4).clamp(1, BATCH_SLOTS);
+        self.batch_end = self.next.slots.wrapping_add(batch);
+    }
+
+    /// Takes the next frame and frees nothing.
+    ///
+    /// # Safety
+    ///
+    /// A frame [is ready](Self::is_ready), and the result is not used after [`free`](Self::free).
+    #[inline(always)]
+    pub(crate) unsafe fn take(&mut self) -> Result<Frame<'a>, Corrupt> {
+        let slot = self.ring.slots.at(self.next.slots);
+        self.next.slots = self.next.slots.wrapping_add(1);
+        let spill = |len| {
+            let place = self.ring.spill(self.next.bytes);
+            self.next.bytes = self.next.bytes.wrapping_add(whole_lines(len));
+            if self.next.bytes.wrapping_sub(self.freed.bytes) >= self.ring.circle_bytes / 4 {
+                self.batch_end = self.next.slots;
+            }
+            place
+        };
+        // SAFETY: `Ring::spill` has room for `payload_bytes`, and the slot is ours until `free`.
+        unsafe { slot.read(self.ring.payload_bytes, spill) }
+    }
+
+    /// Whether it is time to [`free`](Self::free). Until it is, less than a quarter of the ring is
+    /// held back, so a producer that has been caught up with has room for any frame.
+    #[inline(always)]
+    pub(crate) fn is_batch_complete(&self) -> bool {
+        self.next.slots == self.batch_end
+    }
+
+    pub(crate) fn position(&self) -> Position {
+        self.next
+    }
+}

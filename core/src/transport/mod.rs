@@ -1,0 +1,167 @@
+//! What the protocols need from a way of moving bytes, and the ways that need no device.
+//!
+//! A transport has numbered links, each to one peer. Over a link it carries frames, reliably and in
+//! order, and may also let one side fetch a buffer that the other has exposed. What it cannot do it
+//! declines, and the protocols fall back on frames.
+
+mod loopback;
+pub mod shm;
+
+use core::ptr::NonNull;
+
+pub use loopback::Loopback;
+
+pub use crate::ring::Header;
+pub use crate::view::Gather;
+use crate::{Error, View};
+
+/// The number of a link. Numbers are small, since the worker keeps a table by them, and are used
+/// again after [`Event::Released`].
+pub type Link = u32;
+
+/// What a peer needs to fetch an exposed buffer. Only the transport that made it reads it.
+pub type Key = [u64; 2];
+
+/// Every link carries payloads of at least this many bytes.
+pub const MIN_PAYLOAD_BYTES: u32 = 1088;
+
+/// What a link can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The longest payload of a frame, at least [`MIN_PAYLOAD_BYTES`].
+    pub payload_bytes: u32,
+}
+
+impl Limits {
+    /// A link whose frames carry up to `payload_bytes`.
+    pub const fn new(payload_bytes: u32) -> Self {
+        Self { payload_bytes }
+    }
+}
+
+/// The frame was not sent. An [`Event::Room`], [`Event::Opened`] or [`Event::Failed`] will follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the link has no room for the frame")]
+pub struct Full;
+
+/// Why a buffer was not fetched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum GetError {
+    /// Not this way, or not now. The bytes may still come in frames.
+    #[error("the link cannot fetch the buffer")]
+    Unavailable,
+    /// Part of one of the two buffers cannot be accessed.
+    #[error("a buffer is not wholly accessible")]
+    BadBuffer,
+}
+
+/// What [`Transport::poll`] reports.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// A frame has arrived. It may come before `Opened` on a link that we asked for.
+    Frame(Link, Header, View<'a>),
+    /// A link is ready to send on, whichever side asked for it.
+    Opened(Link, Limits),
+    /// A link that was [`Full`] is worth another try.
+    Room(Link),
+    /// The [`get`](Transport::get) with this token has ended, and its buffer will not be touched
+    /// again.
+    Got(u32, Result<(), GetError>),
+    /// A link has ended without our closing it. If the peer died or closed it, every frame that it
+    /// sent has been reported.
+    Failed(Link, Error),
+    /// Nothing more will be reported about a link that has failed or been closed, and nothing uses
+    /// its buffers.
+    Released(Link),
+    /// Work was done that needs no report.
+    Worked,
+}
+
+/// A way of moving bytes between workers. One thread uses it at a time.
+///
+/// # Safety
+///
+/// The payload of an [`Event::Frame`] stays readable, even if the transport is moved, until the next
+/// `poll`, `tick` or `arm`, or the drop. A `get` writes only its buffer, and is reported once, with
+/// its own token, when nothing can write there any more. An exposed buffer is only read, and not
+/// after it is withdrawn, unless [`close`](Self::close) says so or the reading can do no harm.
+pub unsafe trait Transport {
+    /// What names a peer.
+    type Address: ?Sized;
+    /// Why a connection could not be started.
+    type ConnectError: From<Error>;
+
+    /// Starts a link to a peer, or returns the live one that leads there.
+    ///
+    /// # Errors
+    ///
+    /// If it is plain at once that the peer is out of reach. Otherwise an event says so.
+    fn connect(&mut self, address: &Self::Address) -> Result<Link, Self::ConnectError>;
+
+    /// Sends a frame, which the peer can then get without another call on this side. The payload is
+    /// within the link's limit. The low byte of the header's first word is not zero: such frames
+    /// are left to the transport's own use.
+    ///
+    /// # Errors
+    ///
+    /// [`Full`] if the link has no room, is not open yet, or is ending.
+    fn send(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Result<(), Full>;
+
+    /// Does a bounded amount of work. `None` means that there was none to do.
+    fn poll(&mut self) -> Option<Event<'_>>;
+
+    /// Ends a link. Frames that were sent still reach the peer; some may still arrive from it.
+    /// Every `get` on it ends, and then [`Event::Released`] follows.
+    ///
+    /// Returns whether exposed buffers may be withdrawn at once, and not only after that event. It
+    /// is also called, to learn that, for a link that has failed.
+    fn close(&mut self, link: Link) -> bool;
+
+    /// Prepares to sleep. Returns `false` if there is work to poll for; otherwise the transport's
+    /// own signal (a descriptor, an interrupt) fires when there is. The next `poll` disarms it.
+    fn arm(&mut self) -> bool;
+
+    /// Tells the time, now and then, for housekeeping.
+    fn tick(&mut self, now_ns: u64) {
+        let _ = now_ns;
+    }
+
+    /// Lets the peer fetch `buffer`, unless frames would serve as well.
+    ///
+    /// # Safety
+    ///
+    /// `buffer` stays readable until the key is withdrawn or the transport is dropped.
+    unsafe fn expose(&mut self, link: Link, buffer: View<'_>) -> Option<Key> {
+        let _ = (link, buffer);
+        None
+    }
+
+    /// Takes a key back, when the peer has done with it or the link has been closed.
+    fn withdraw(&mut self, link: Link, key: Key) {
+        let _ = (link, key);
+    }
+
+    /// Starts to fill `buffer` from the start of the one behind `key`, which came from the peer and
+    /// may be wrong. [`Event::Got`] reports the end.
+    ///
+    /// # Errors
+    ///
+    /// If it did not start. No event follows then.
+    ///
+    /// # Safety
+    ///
+    /// `buffer` stays writable, and nothing else uses it, until that event.
+    unsafe fn get(
+        &mut self,
+        link: Link,
+        key: Key,
+        buffer: NonNull<[u8]>,
+        token: u32,
+    ) -> Result<(), GetError> {
+        let _ = (link, key, buffer, token);
+        Err(GetError::Unavailable)
+    }
+}

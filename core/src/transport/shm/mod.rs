@@ -1,0 +1,319 @@
+//! Frames between workers that can map each other's memory.
+//!
+//! Each worker has one [`Inbox`], which all its peers write. Quiet peers share a multi-producer
+//! ring there, so neither the cost of a poll nor the memory in use grows with their number. A busy
+//! peer gets a lane, a single-producer ring of its own, until it goes idle. Large buffers are copied
+//! once, half by each side, where the system allows it.
+//!
+//! The handshake, wake-ups and news of deaths come from an [`Os`].
+
+mod claim;
+mod expose;
+mod inbox;
+mod lanes;
+mod links;
+mod os;
+mod outbox;
+mod peers;
+mod pull;
+mod sleep;
+mod wire;
+
+use core::ptr::NonNull;
+
+pub use inbox::{Geometry, Inbox, InboxError};
+pub use os::{CopyError, Identity, News, Os};
+
+use self::claim::Ticket;
+use self::outbox::Outbox;
+use self::peers::Listed;
+use self::wire::Control;
+use super::{Event, Full, Gather, GetError, Header, Key, Link, Transport};
+use crate::list::NIL;
+use crate::memory::{ChunkSource, OutOfMemory};
+use crate::ring::{Corrupt, Frame, mpsc};
+use crate::{Error, View, Violation};
+
+/// The shared-memory transport.
+#[derive(Debug)]
+pub struct Shm<O, S: ChunkSource> {
+    /// The lane that is polled before anything else, until it has had a batch or may have changed
+    /// hands.
+    hot: u32,
+    /// The lane that was read last.
+    last: u32,
+    /// Whether a ring may be due to be freed, or a nap to be ended.
+    is_unsettled: bool,
+    /// Rotates lanes, the shared ring and chores, so that none can starve the others.
+    turn: u8,
+    lanes: lanes::Lanes<S>,
+    peers: peers::Peers<S>,
+    shared: mpsc::Consumer<'static>,
+    pulls: pull::Pulls<S>,
+    exposures: expose::Exposures<S>,
+    naps: sleep::Naps,
+    idle_ns: u64,
+    next_sweep_ns: u64,
+    inbox: Inbox,
+    os: O,
+}
+
+impl<O: Os, S: ChunkSource> Shm<O, S> {
+    /// A transport on our own new `inbox`. A lane is taken back when it has been idle for between
+    /// one and two times `idle_ns`.
+    ///
+    /// # Errors
+    ///
+    /// If the source has no memory for the table of lanes.
+    pub fn new(os: O, source: S, inbox: Inbox, idle_ns: u64) -> Result<Self, OutOfMemory> {
+        Ok(Self {
+            hot: NIL,
+            last: NIL,
+            is_unsettled: false,
+            turn: 0,
+            lanes: lanes::Lanes::new(source.clone(), inbox.geometry().lanes)?,
+            peers: peers::Peers::new(source.clone()),
+            shared: inbox.shared_consumer(),
+            pulls: pull::Pulls::new(source.clone()),
+            exposures: expose::Exposures::new(source),
+            naps: sleep::Naps::default(),
+            idle_ns,
+            next_sweep_ns: 0,
+            inbox,
+            os,
+        })
+    }
+
+    /// How many peers have a lane.
+    pub fn lanes_in_use(&self) -> u32 {
+        self.lanes.in_use()
+    }
+
+    /// Whether large buffers from this peer are fetched, as far as is known, and not sent in frames.
+    pub fn can_get(&self, link: Link) -> bool {
+        self.peers.get(link).is_some_and(|peer| peer.outbox.is_some() && !peer.refuses_reads)
+            && self.os.can_copy(link)
+    }
+
+    #[inline(never)]
+    fn send_slowly(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Result<(), Full> {
+        let result = self.peers.outbox(link).ok_or(Full)?.send(&mut self.os, link, header, payload);
+        if result.is_err() {
+            self.peers.list(link, Listed::Blocked);
+        }
+        result
+    }
+
+    /// Frees what the last poll lent out, if that is due, and ends a nap.
+    #[inline(never)]
+    fn settle(&mut self) {
+        self.is_unsettled = false;
+        self.naps.end(&self.inbox);
+        let mut has_freed = self.shared.free();
+        if let Some(lane) =
+            self.lanes.get(self.last).filter(|lane| lane.consumer.is_batch_complete())
+        {
+            lane.consumer.free();
+            has_freed = true;
+        }
+        if has_freed {
+            self.wake_those_waiting_for_room();
+        }
+    }
+
+    /// Sends the next poll the long way, through `settle`.
+    #[inline(always)]
+    fn unsettle(&mut self) {
+        (self.hot, self.is_unsettled) = (NIL, true);
+    }
+
+    /// Takes a frame from the hot lane.
+    #[inline(always)]
+    fn poll_hot(&mut self) -> Option<Event<'static>> {
+        let lane = self.lanes.get(self.hot).filter(|lane| lane.consumer.is_ready())?;
+        // SAFETY: a frame is ready, and the lane is freed only by the next poll, tick or arm.
+        let (link, frame) = (lane.link, unsafe { lane.consumer.take() });
+        if lane.consumer.is_batch_complete() {
+            self.unsettle();
+        }
+        Some(self.deliver(link, frame))
+    }
+
+    #[inline(always)]
+    fn poll_lane(&mut self, lane: u32) -> Option<Event<'static>> {
+        (self.hot, self.last) = (lane, lane);
+        self.poll_hot()
+    }
+
+    #[inline(never)]
+    fn poll_shared(&mut self) -> Option<Event<'static>> {
+        let (slot, name) = self.shared.peek()?;
+        let link = match self.peers.named(name) {
+            Some((link, peer)) => {
+                // What the peer left on a lane that was taken back is older than this frame.
+                if let Some(lane) =
+                    peer.lane.map(u32::from).filter(|&lane| self.lanes.is_ready(lane))
+                {
+                    return self.poll_lane(lane);
+                }
+                self.lanes.warm(&self.inbox, link, peer);
+                Some(link)
+            }
+            // A new peer can be quicker than the news of it.
+            None => match self.read_news() {
+                None => None,
+                event => return event,
+            },
+        };
+        self.unsettle();
+        // SAFETY: `settle` freed the last frame, and frees this one in the next poll, tick or arm.
+        let frame = unsafe { self.shared.take(slot) };
+        Some(link.map_or(Event::Worked, |link| self.deliver(link, frame)))
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, link: Link, frame: Result<Frame<'static>, Corrupt>) -> Event<'static> {
+        match frame {
+            Ok(Frame { header, payload }) if !Control::is_control(header) => {
+                Event::Frame(link, header, payload)
+            }
+            Ok(Frame { header, payload }) => self.obey(link, header, payload),
+            Err(_) => self.fail(link, Violation::BadLength.into()).unwrap_or(Event::Worked),
+        }
+    }
+
+    #[cold]
+    fn obey(&mut self, link: Link, header: Header, payload: View<'_>) -> Event<'static> {
+        match (Control::parse(header), payload.read()) {
+            (Some(Control::Switch(grant)), _) => self.lanes.switch(link, grant),
+            (Some(Control::Help { offer, ticket }), Some(plea)) => {
+                self.help(link, offer, Ticket::from_bits(ticket), plea);
+            }
+            _ => return self.fail(link, Violation::UnknownFrame.into()).unwrap_or(Event::Worked),
+        }
+        Event::Worked
+    }
+
+    #[inline(always)]
+    fn has_chores(&self) -> bool {
+        self.os.has_news()
+            || !self.pulls.is_empty()
+            || self.peers.first_blocked() & self.peers.first_ending() != NIL
+    }
+
+    #[inline(never)]
+    fn do_chore(&mut self) -> Option<Event<'static>> {
+        if self.os.has_news()
+            && let Some(event) = self.read_news()
+        {
+            return Some(event);
+        }
+        self.unblock()
+            .or_else(|| self.wind_up())
+            .or_else(|| self.pulls.step(&self.inbox, &mut self.os, &mut self.peers))
+    }
+
+    /// Whether anything but the hot lane may need attention.
+    #[inline(always)]
+    fn is_stirring(&self) -> bool {
+        self.is_unsettled
+            || self.shared.is_ready()
+            || self.has_chores()
+            || self.lanes.any_ready_but(self.hot)
+    }
+
+    #[inline(never)]
+    fn poll_in_turn(&mut self) -> Option<Event<'static>> {
+        if self.is_unsettled {
+            self.settle();
+        }
+        (0..3).find_map(|_| {
+            self.turn = if self.turn < 2 { self.turn.wrapping_add(1) } else { 0 };
+            match self.turn {
+                0 => match self.lanes.next_ready(self.last.wrapping_add(1)) {
+                    NIL => None,
+                    lane => self.poll_lane(lane),
+                },
+                1 => self.shared.is_ready().then(|| self.poll_shared())?,
+                _ => self.has_chores().then(|| self.do_chore())?,
+            }
+        })
+    }
+}
+
+// SAFETY: a frame lies in the inbox, and its slot is freed only by `settle`, `wind_up` and `sweep`,
+// which run in `poll`, `tick` and `arm`. A pull is reported when its last read has returned and its
+// offer has ended. A peer reads an exposed buffer through the system, which cannot harm us, and we
+// read it only through a record that `withdraw` erases.
+unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
+    type Address = O::Address;
+    type ConnectError = O::ConnectError;
+
+    fn connect(&mut self, address: &O::Address) -> Result<Link, O::ConnectError> {
+        let identity = self.os.connect(address)?;
+        if self.peers.admit(identity).is_err() {
+            self.os.hang_up(identity.link());
+            return Err(Error::OutOfMemory.into());
+        }
+        Ok(identity.link())
+    }
+
+    #[inline(always)]
+    fn send(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Result<(), Full> {
+        let outbox = self.peers.outbox(link).ok_or(Full)?;
+        if outbox.send_fast(&mut self.os, link, header, payload) {
+            return Ok(());
+        }
+        self.send_slowly(link, header, payload)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Event<'_>> {
+        match self.poll_hot() {
+            None if self.is_stirring() => self.poll_in_turn(),
+            event => event,
+        }
+    }
+
+    fn close(&mut self, link: Link) -> bool {
+        self.write_off(link);
+        true
+    }
+
+    fn arm(&mut self) -> bool {
+        self.settle();
+        self.unsettle();
+        self.fall_asleep()
+    }
+
+    fn tick(&mut self, now_ns: u64) {
+        if now_ns >= self.next_sweep_ns {
+            self.next_sweep_ns = now_ns.saturating_add(self.idle_ns);
+            self.lanes.sweep(&self.inbox, &mut self.os, &mut self.peers);
+            self.hot = NIL;
+        }
+    }
+
+    unsafe fn expose(&mut self, link: Link, buffer: View<'_>) -> Option<Key> {
+        // SAFETY: the caller keeps the buffer readable until `withdraw` erases our record of it.
+        self.open_exposure(link, unsafe { View::from_raw(buffer.as_ptr(), buffer.len()) })
+    }
+
+    fn withdraw(&mut self, link: Link, key: Key) {
+        self.close_exposure(link, key);
+    }
+
+    unsafe fn get(
+        &mut self,
+        link: Link,
+        key: Key,
+        buffer: NonNull<[u8]>,
+        token: u32,
+    ) -> Result<(), GetError> {
+        let can_get = self.can_get(link);
+        let peer = self.peers.get_mut(link).filter(|_| can_get).ok_or(GetError::Unavailable)?;
+        self.pulls.start(link, key, buffer, token).ok_or(GetError::Unavailable)?;
+        peer.pulls = peer.pulls.wrapping_add(1);
+        Ok(())
+    }
+}

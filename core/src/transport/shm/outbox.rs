@@ -1,0 +1,130 @@
+//! Writing to one peer's inbox.
+
+use core::sync::atomic::compiler_fence;
+
+use super::inbox::{Cell, Inbox};
+use super::wire::{Control, Grant};
+use super::{Identity, Os, sleep};
+use crate::View;
+use crate::ring::{mpsc, spsc};
+use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::sync::fence;
+use crate::transport::{Full, Gather, Header, Link};
+
+#[derive(Debug)]
+pub(super) struct Outbox {
+    /// The lane of `grant`, until we see that it has been taken back.
+    lane: Option<spsc::Producer<'static>>,
+    /// The last grant that we took up.
+    grant: u32,
+    /// Whether we have a lane, and the peer's barriers make our fences needless.
+    is_unfenced: bool,
+    pub(super) cell: Cell,
+    pub(super) inbox: Inbox,
+    shared: mpsc::Producer<'static>,
+    known_as: Identity,
+}
+
+impl Outbox {
+    /// Returns `None` if the inbox has no cell for the identity.
+    pub(super) fn new(inbox: Inbox, known_as: Identity) -> Option<Self> {
+        let (cell, shared) = (inbox.cell(known_as.link())?, inbox.shared_producer());
+        Some(Self { lane: None, grant: 0, is_unfenced: false, cell, inbox, shared, known_as })
+    }
+
+    /// Sends on the lane without a fence, if that is possible. Otherwise it changes nothing.
+    #[inline(always)]
+    pub(super) fn send_fast(
+        &mut self,
+        os: &mut impl Os,
+        link: Link,
+        header: Header,
+        payload: Gather<'_>,
+    ) -> bool {
+        self.is_unfenced && self.send_on_lane(os, link, header, payload, || compiler_fence(SeqCst))
+    }
+
+    /// Sends by whichever ring is ours.
+    pub(super) fn send(
+        &mut self,
+        os: &mut impl Os,
+        link: Link,
+        header: Header,
+        payload: Gather<'_>,
+    ) -> Result<(), Full> {
+        // ORDERING: pairs with the store in `Lanes::offer`, which follows the lane's last `free`.
+        let grant = self.cell.grant().load(Acquire);
+        if grant != self.grant {
+            (self.lane, self.is_unfenced) = (None, false);
+            if let Some(lane) = self.inbox.lane_producer(Grant(grant).lane()) {
+                // The peer starts on the lane when it reads this, after our earlier frames.
+                self.send_shared(
+                    os,
+                    link,
+                    Control::Switch(Grant(grant)).header(),
+                    [View::EMPTY; 2],
+                )?;
+                self.lane = Some(lane);
+            }
+            self.grant = grant;
+        }
+        if self.lane.is_none() {
+            return self.send_shared(os, link, header, payload);
+        }
+        self.is_unfenced = self.inbox.geometry().has_barrier && os.is_reached_by_barriers();
+        self.send_on_lane(os, link, header, payload, || fence(SeqCst)).then_some(()).ok_or(Full)
+    }
+
+    /// Whether another `send` may succeed.
+    pub(super) fn has_room(&mut self) -> bool {
+        match &mut self.lane {
+            Some(lane) if self.cell.grant().load(Relaxed) == self.grant => lane.has_room(),
+            _ => self.shared.has_room(),
+        }
+    }
+
+    /// Wakes the peer if it sleeps. What it is woken for has been stored.
+    pub(super) fn notify(&self, os: &mut impl Os, link: Link) {
+        // ORDERING: pairs with the fence in `Shm::fall_asleep`.
+        fence(SeqCst);
+        sleep::wake_if_asleep(&self.inbox, os, link);
+    }
+
+    fn send_shared(
+        &self,
+        os: &mut impl Os,
+        link: Link,
+        header: Header,
+        payload: Gather<'_>,
+    ) -> Result<(), Full> {
+        self.shared.push_gather(self.known_as.name(), header, payload).map_err(|_| Full)?;
+        self.notify(os, link);
+        Ok(())
+    }
+
+    /// `fence` is a full one, or one for the compiler alone that the peer's barrier makes full.
+    #[inline(always)]
+    fn send_on_lane(
+        &mut self,
+        os: &mut impl Os,
+        link: Link,
+        header: Header,
+        payload: Gather<'_>,
+        fence: impl Fn(),
+    ) -> bool {
+        let Some(lane) = &mut self.lane else { return false };
+        self.cell.busy().store(1, Relaxed);
+        // ORDERING: pairs with the barrier in `Lanes::sweep`. Either we see that the lane has been
+        // taken back, or the peer sees that we are busy.
+        fence();
+        let is_sent = self.cell.grant().load(Relaxed) == self.grant
+            && lane.push_gather(header, payload).is_ok();
+        // ORDERING: pairs with the load in `Lanes::sweep`, and follows the frame.
+        self.cell.busy().store(0, Release);
+        // ORDERING: pairs with the barrier in `Shm::fall_asleep`. Either we see that the peer
+        // sleeps, or it sees the frame.
+        fence();
+        sleep::wake_if_asleep(&self.inbox, os, link);
+        is_sent
+    }
+}
