@@ -1,0 +1,44 @@
+//! The crate's error.
+
+use std::io;
+
+use crate::{AddressError, Cause, Envelope, SettingsError};
+
+/// Why a call failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The buffer holds the start of the message, and the rest is gone. The sender is not told.
+    #[error("a message of {} bytes with tag {:#x} is longer than its buffer", .0.len, .0.tag)]
+    Truncated(Envelope),
+    /// An operation or its endpoint failed.
+    #[error(transparent)]
+    Failed(#[from] Cause),
+    /// The bytes are not an address that this release can use.
+    #[error(transparent)]
+    Address(#[from] AddressError),
+    /// The address is sound, but nothing leads there.
+    #[error("cannot reach the peer: {0}")]
+    Unreachable(String),
+    /// A setting is misspelt or out of range.
+    #[error(transparent)]
+    Settings(#[from] SettingsError),
+    /// The operating system refused something.
+    #[error("cannot {action}: {error}")]
+    #[non_exhaustive]
+    System {
+        /// What was being done.
+        action: String,
+        /// What the system said.
+        error: io::Error,
+    },
+}
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn system(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
+        |error| Self::System { action: action.into(), error }
+    }
+}

@@ -1,0 +1,111 @@
+//! The clock, and descriptors to wait on.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::buffer::spare_capacity;
+use rustix::event::{self, EventfdFlags, PollFd, PollFlags, Timespec, epoll};
+use rustix::time::{self, ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+fn timespec(ns: u64) -> Timespec {
+    Timespec { tv_sec: (ns / 1_000_000_000) as _, tv_nsec: (ns % 1_000_000_000) as _ }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Monotonic;
+
+impl bellwire_hal::Clock for Monotonic {
+    fn now_ns(&self) -> u64 {
+        let now = time::clock_gettime(ClockId::Monotonic);
+        now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+    }
+}
+
+/// A descriptor that is readable from a `ring` until a `clear`.
+#[derive(Debug)]
+pub(crate) struct Bell(pub(crate) OwnedFd);
+
+impl Bell {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self(event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+    }
+
+    pub(crate) fn ring(&self) {
+        // It fails only if the count is at its maximum, and then the bell is ringing.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub(crate) fn clear(&self) {
+        // It fails only if the bell is silent.
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+/// A descriptor that is readable once a time by [`Monotonic`] has come.
+#[derive(Debug)]
+pub(crate) struct Alarm {
+    pub(crate) fd: OwnedFd,
+    deadline_ns: Option<u64>,
+}
+
+impl Alarm {
+    pub(crate) fn new() -> io::Result<Self> {
+        let fd = time::timerfd_create(
+            TimerfdClockId::Monotonic,
+            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
+        )?;
+        Ok(Self { fd, deadline_ns: None })
+    }
+
+    pub(crate) fn set(&mut self, deadline_ns: Option<u64>) -> io::Result<()> {
+        if deadline_ns != self.deadline_ns {
+            let value = Itimerspec {
+                it_interval: timespec(0),
+                it_value: timespec(deadline_ns.unwrap_or(0)),
+            };
+            time::timerfd_settime(&self.fd, TimerfdTimerFlags::ABSTIME, &value)?;
+            self.deadline_ns = deadline_ns;
+        }
+        Ok(())
+    }
+}
+
+/// A descriptor that is readable while any in a set is.
+#[derive(Debug)]
+pub(crate) struct Epoll(pub(crate) OwnedFd);
+
+impl Epoll {
+    pub(crate) fn new() -> io::Result<Self> {
+        Ok(Self(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+    }
+
+    pub(crate) fn add(&self, fd: impl AsFd, token: u64) -> io::Result<()> {
+        Ok(epoll::add(&self.0, fd, epoll::EventData::new_u64(token), epoll::EventFlags::IN)?)
+    }
+
+    pub(crate) fn remove(&self, fd: impl AsFd) {
+        // It fails only if the descriptor is not in the set.
+        let _ = epoll::delete(&self.0, fd);
+    }
+
+    /// The tokens of some readable descriptors. There are none after a signal or the timeout.
+    pub(crate) fn wait(&self, timeout: Option<Duration>) -> Vec<u64> {
+        let mut events = Vec::with_capacity(64);
+        let timeout = timeout.map(|timeout| timespec(timeout.as_nanos() as u64));
+        let _ = epoll::wait(&self.0, spare_capacity(&mut events), timeout.as_ref());
+        events.iter().map(|event| event.data.u64()).collect()
+    }
+}
+
+/// Returns when `fd` is readable, a signal comes, or the time is up.
+pub(crate) fn wait_readable(fd: impl AsFd, timeout_ns: Option<u64>) {
+    // Every caller looks again at what it was waiting for.
+    let _ = event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout_ns.map(timespec).as_ref());
+}
+
+/// Whether one of these sockets has been hung up on, or one of these processes has ended.
+pub(crate) fn any_has_ended<const N: usize>(fds: [BorrowedFd<'_>; N]) -> bool {
+    let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    rustix::io::retry_on_intr(|| event::poll(&mut fds, Some(&timespec(0)))) != Ok(0)
+}

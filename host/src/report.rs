@@ -1,0 +1,146 @@
+//! What users can see of transports and workers.
+
+use std::ptr::NonNull;
+
+use crate::transports::LOOPBACK;
+use crate::{ByteSize, Context, Endpoint, Result, Settings, TransportKind, Worker, os, shm};
+
+/// What a worker holds and has done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Endpoints, requests and messages.
+    pub engine: crate::EngineStats,
+    /// Peers that have a ring of their own in this worker's shared memory.
+    pub lanes: u32,
+    /// How often the worker has asked the system for private memory or given some back.
+    pub memory_calls: u64,
+    /// How much of it the worker has.
+    pub memory_bytes: usize,
+}
+
+/// How a long message gets here from a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BulkPath {
+    /// One copy within this worker.
+    Loopback,
+    /// One copy, by `process_vm_readv` here and `process_vm_writev` there.
+    CrossMemory,
+    /// Two copies, through shared memory. The log says why, at the `info` level.
+    Ring,
+}
+
+impl Worker {
+    /// What the worker holds and has done.
+    pub fn stats(&self) -> Stats {
+        let lanes = self.engine.transport().shm.as_ref().map_or(0, |shm| shm.lanes_in_use());
+        Stats {
+            engine: self.engine.stats(),
+            lanes,
+            memory_calls: self.pages.calls(),
+            memory_bytes: self.pages.bytes(),
+        }
+    }
+
+    /// How this worker will try to get the next long message from `peer`. It is the ring until the
+    /// handshake has ended, and again once the system has denied a copy.
+    ///
+    /// # Errors
+    ///
+    /// Why the endpoint has ended.
+    pub fn bulk_path(&self, peer: Endpoint) -> Result<BulkPath> {
+        Ok(match (self.engine.link(peer)?, &self.engine.transport().shm) {
+            (LOOPBACK, _) => BulkPath::Loopback,
+            (link, Some(shm)) if shm.can_get(link) => BulkPath::CrossMemory,
+            _ => BulkPath::Ring,
+        })
+    }
+}
+
+/// What one transport can do on this machine.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TransportInfo {
+    /// Which it is.
+    pub kind: TransportKind,
+    /// Why it cannot be used, if it cannot.
+    pub problem: Option<String>,
+    /// Its limits and paths, each with a name, for people to read.
+    pub facts: Vec<(&'static str, String)>,
+}
+
+/// Tries to start each transport with these settings, and reports on it.
+pub fn transports(settings: &Settings) -> Vec<TransportInfo> {
+    let report = |&kind: &TransportKind| {
+        let problem = match settings.transports.contains(kind) {
+            true => start(kind, settings).err().map(|error| error.to_string()),
+            false => Some("the `transports` setting leaves it out".into()),
+        };
+        TransportInfo { kind, problem, facts: facts(kind, settings) }
+    };
+    TransportKind::ALL.iter().map(report).collect()
+}
+
+fn start(kind: TransportKind, settings: &Settings) -> Result<Worker> {
+    Context::with_settings(settings.clone().transports([kind]))?.worker()
+}
+
+fn facts(kind: TransportKind, settings: &Settings) -> Vec<(&'static str, String)> {
+    let geometry = shm::geometry(settings);
+    let mut facts = vec![
+        ("sent before the receive", format!("up to {}", ByteSize(settings.rendezvous_threshold))),
+        ("active message in place", format!("up to {}", ByteSize(geometry.payload_bytes as usize))),
+        (
+            "credit of a peer",
+            format!("{} messages, {}", settings.credit_messages, ByteSize(settings.credit_bytes)),
+        ),
+    ];
+    match kind {
+        TransportKind::Loopback => facts.extend([
+            ("reaches", "the worker itself".into()),
+            ("longer messages", "one copy".into()),
+        ]),
+        TransportKind::Shm => facts.extend([
+            ("reaches", format!("up to {} workers on this machine", settings.max_peers)),
+            (
+                "longer messages",
+                cross_memory(settings).map_or_else(
+                    |why| format!("two copies, since {why}"),
+                    |()| "one copy, shared by both sides".into(),
+                ),
+            ),
+            ("ring for quiet peers", format!("{} slots", geometry.shared_slots)),
+            (
+                "rings for busy peers",
+                format!("{} of {} slots", geometry.lanes, geometry.lane_slots),
+            ),
+            (
+                "fences in a send",
+                if os::barrier() { "none" } else { "two, since membarrier is denied" }.into(),
+            ),
+        ]),
+    }
+    facts
+}
+
+/// Why processes here cannot copy each other's memory, as far as one can tell alone.
+fn cross_memory(settings: &Settings) -> Result<(), String> {
+    if !settings.shm_cross_memory {
+        return Err("`shm_cross_memory` is off".into());
+    }
+    os::open_pidfd().map_err(|error| format!("pidfd_open fails: {error}"))?;
+    let (source, mut copy) = ([0u8], [0u8]);
+    let address = source.as_ptr().expose_provenance() as u64;
+    // SAFETY: `copy` is ours to write.
+    unsafe {
+        os::read_process(std::process::id().cast_signed(), address, NonNull::from(&mut copy[..]))
+    }
+    .map_err(|error| format!("process_vm_readv fails: {error}"))?;
+    match std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope") {
+        Ok(scope) if scope.trim() != "0" => {
+            Err(format!("kernel.yama.ptrace_scope is {}, unless privileged", scope.trim()))
+        }
+        _ => Ok(()),
+    }
+}

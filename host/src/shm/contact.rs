@@ -1,0 +1,94 @@
+//! What a handshake gives us of a peer.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use bellwire_core::transport::shm::{CopyError, Inbox};
+use bellwire_core::{Refusal, View};
+
+use crate::os::{self, Bell, Mapping, Socket};
+
+#[derive(Debug)]
+pub(super) struct Contact {
+    pub(super) bell: Bell,
+    pub(super) pidfd: Option<Arc<OwnedFd>>,
+    /// The peer's PID as we see it, if we can see it and can tell when it goes stale.
+    pid: Option<libc::pid_t>,
+    socket: Arc<Socket>,
+    _mapping: Mapping,
+}
+
+impl Contact {
+    /// Maps the peer's inbox.
+    ///
+    /// # Safety
+    ///
+    /// The inbox is not used after the contact is dropped.
+    pub(super) unsafe fn new(
+        socket: &Arc<Socket>,
+        fds: Vec<OwnedFd>,
+    ) -> Result<(Self, Inbox), Refusal> {
+        let mut fds = fds.into_iter();
+        let (segment, bell) = fds.next().zip(fds.next()).ok_or(Refusal::BadHandshake)?;
+        let mapping = Mapping::new(&segment).map_err(|error| match error.kind() {
+            io::ErrorKind::OutOfMemory => Refusal::OutOfResources,
+            _ => Refusal::BadHandshake,
+        })?;
+        // SAFETY: the contact owns the mapping, and the caller vouches for the order.
+        let inbox =
+            Inbox::attach(unsafe { mapping.region() }).map_err(|_| Refusal::BadHandshake)?;
+        let pidfd = fds.next().map(Arc::new);
+        let pid = socket.peer().ok().and_then(|(pid, _)| pid).filter(|_| pidfd.is_some());
+        Ok((
+            Self { bell: Bell(bell), pidfd, pid, socket: Arc::clone(socket), _mapping: mapping },
+            inbox,
+        ))
+    }
+
+    pub(super) fn has_pid(&self) -> bool {
+        self.pid.is_some()
+    }
+
+    /// The PID, while it is still the peer's: the pidfd tells of death, and the socket of `exec`.
+    fn live_pid(&self) -> Result<libc::pid_t, CopyError> {
+        let (pid, pidfd) = self.pid.zip(self.pidfd.as_ref()).ok_or(CopyError::Denied)?;
+        if os::any_has_ended([self.socket.as_fd(), pidfd.as_fd()]) {
+            Err(CopyError::Gone)
+        } else {
+            Ok(pid)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `buffer` may be written.
+    pub(super) unsafe fn read(&self, address: u64, buffer: NonNull<[u8]>) -> Result<(), CopyError> {
+        // SAFETY: the caller's promise.
+        let result =
+            unsafe { os::read_process(self.pid.ok_or(CopyError::Denied)?, address, buffer) };
+        // If the peer is there now, it was there throughout.
+        self.live_pid()?;
+        result.map_err(classify)
+    }
+
+    /// # Safety
+    ///
+    /// The peer has asked for exactly this.
+    pub(super) unsafe fn write(&self, address: u64, bytes: View<'_>) -> Result<(), CopyError> {
+        // SAFETY: the caller's promise, and the PID has just been found to be that peer's.
+        unsafe { os::write_process(self.live_pid()?, address, bytes) }.map_err(classify)
+    }
+}
+
+fn classify(error: io::Error) -> CopyError {
+    match error.raw_os_error() {
+        Some(libc::EFAULT) => CopyError::BadBuffer,
+        Some(libc::ESRCH) => CopyError::Gone,
+        _ => {
+            log::info!("a peer's memory is out of reach, so large messages take the ring: {error}");
+            CopyError::Denied
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! A worker's way to the service, and to its peers' bells and memory.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bellwire_core::transport::Link;
+use bellwire_core::transport::shm::{CopyError, Geometry, Identity, Inbox, News, Os, Shm};
+use bellwire_core::{Error as Cause, View};
+
+use super::Service;
+use super::contact::Contact;
+use super::station::{Card, Station};
+use crate::os::{self, Bell, Mapping, Pages};
+use crate::{Address, Error, Result, Settings};
+
+/// The sizes of the inbox that these settings ask for.
+pub(crate) fn geometry(settings: &Settings) -> Geometry {
+    let mut geometry = Geometry::default();
+    geometry.links = settings.max_peers + 1;
+    geometry.shared_slots = settings.shm_shared_slots;
+    geometry.lanes = settings.shm_lanes;
+    geometry.lane_slots = settings.shm_lane_slots;
+    geometry
+}
+
+#[derive(Debug)]
+pub(crate) struct Port {
+    has_news: Arc<AtomicBool>,
+    contacts: Vec<Option<Contact>>,
+    may_copy: bool,
+    serial: u32,
+    service: Arc<Service>,
+    _mapping: Mapping,
+}
+
+impl Port {
+    /// Makes a worker's inbox, and takes calls for it from now on.
+    pub(crate) fn open(
+        service: &Arc<Service>,
+        settings: &Settings,
+        address: &Address,
+        bell: &Arc<Bell>,
+        pages: Pages,
+    ) -> Result<Shm<Self, Pages>> {
+        let mut geometry = geometry(settings);
+        geometry.has_barrier = os::barrier();
+        let create = || {
+            let segment = os::create_segment(geometry.bytes().map_err(std::io::Error::other)?)?;
+            let mapping = Mapping::new(&segment)?;
+            // SAFETY: the port owns the mapping, and the transport uses the inbox only while it
+            // owns the port.
+            let inbox = Inbox::create(unsafe { mapping.region() }, geometry)
+                .map_err(std::io::Error::other)?;
+            Ok((segment, mapping, inbox))
+        };
+        let (segment, mapping, inbox) =
+            create().map_err(Error::system("create a shared-memory segment"))?;
+        let (serial, has_news) = (address.worker().serial.get(), Arc::<AtomicBool>::default());
+        let card = Card {
+            address: address.clone(),
+            segment,
+            bell: Arc::clone(bell),
+            pidfd: service.pidfd.clone(),
+            has_news: Arc::clone(&has_news),
+            max_peers: settings.max_peers,
+        };
+        service.stations().insert(serial, Station::new(card, Arc::clone(&service.epoll)));
+        let (may_copy, service) = (settings.shm_cross_memory, Arc::clone(service));
+        let port =
+            Self { has_news, contacts: Vec::new(), may_copy, serial, service, _mapping: mapping };
+        let idle_ns = settings.shm_idle_time.as_nanos() as u64;
+        Ok(Shm::new(port, pages, inbox, idle_ns).map_err(Cause::from)?)
+    }
+
+    fn station<T>(&self, act: impl FnOnce(&mut Station) -> T) -> Option<T> {
+        self.service.stations().get_mut(&self.serial).map(act)
+    }
+
+    fn contact(&self, link: Link) -> Result<&Contact, CopyError> {
+        self.contacts.get(link as usize).and_then(Option::as_ref).ok_or(CopyError::Gone)
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        self.service.stations().remove(&self.serial);
+    }
+}
+
+// SAFETY: a link is down when its socket has ended, which is the peer's promise, or its process has.
+// An inbox stays mapped until `release` drops its contact. The copies go through `Contact`, which
+// repeats short ones and checks whose PID it uses.
+unsafe impl Os for Port {
+    type Address = Address;
+    type ConnectError = Error;
+
+    fn connect(&mut self, address: &Address) -> Result<Identity> {
+        let connect = |station: &mut Station| match station.identity_of(address.worker()) {
+            Some(identity) => Ok(identity),
+            None => {
+                Ok(station.dial(address, self.service.call(address)?).map_err(Cause::Refused)?)
+            }
+        };
+        self.station(connect).unwrap_or(Err(Cause::Closed.into()))
+    }
+
+    #[inline(always)]
+    fn has_news(&self) -> bool {
+        self.has_news.load(Relaxed)
+    }
+
+    fn next_news(&mut self) -> Option<News> {
+        let (news, contact) = self.station(Station::next_report)??;
+        if let (News::Up { peer, .. }, Some(contact)) = (&news, contact) {
+            let link = peer.link() as usize;
+            if self.may_copy && !contact.has_pid() {
+                log::info!(
+                    "a peer has no PID that we can rely on, so large messages take the ring"
+                );
+            }
+            self.contacts.resize_with(self.contacts.len().max(link + 1), || None);
+            self.contacts[link] = Some(contact);
+        }
+        Some(news)
+    }
+
+    fn hang_up(&mut self, link: Link) {
+        self.station(|station| station.hang_up(link));
+    }
+
+    fn release(&mut self, link: Link) {
+        self.contacts.get_mut(link as usize).map(Option::take);
+        self.station(|station| station.release(link));
+    }
+
+    fn wake(&mut self, link: Link) {
+        if let Ok(contact) = self.contact(link) {
+            contact.bell.ring();
+        }
+    }
+
+    fn barrier(&mut self) -> bool {
+        os::barrier()
+    }
+
+    fn is_reached_by_barriers(&self) -> bool {
+        self.service.is_reached_by_barriers.load(Relaxed)
+    }
+
+    fn can_copy(&self, link: Link) -> bool {
+        self.may_copy && self.contact(link).is_ok_and(Contact::has_pid)
+    }
+
+    unsafe fn read(
+        &mut self,
+        link: Link,
+        address: u64,
+        buffer: NonNull<[u8]>,
+    ) -> Result<(), CopyError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.contact(link)?.read(address, buffer) }
+    }
+
+    unsafe fn write(&mut self, link: Link, address: u64, bytes: View<'_>) -> Result<(), CopyError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.contact(link)?.write(address, bytes) }
+    }
+}

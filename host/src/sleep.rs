@@ -1,0 +1,223 @@
+//! Waiting: spin briefly, then sleep on the worker's descriptor.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use bellwire_hal::Clock;
+
+use crate::Worker;
+use crate::os::{self, Alarm, Bell, Epoll, Monotonic};
+
+/// How many polls share one look at the clock.
+const POLLS_PER_LOOK: u32 = 128;
+/// After this long without work, a wait lets other threads have the core.
+const YIELD_AFTER_NS: u64 = 20_000;
+/// A yield that takes longer than this has let one run.
+const CROWDED_YIELD_NS: u64 = 10_000;
+/// For how long waits then go straight to sleep. It doubles each time that they find the core
+/// crowded again.
+const CROWDED_NS: std::ops::RangeInclusive<u64> = 100_000..=100_000_000;
+
+/// Wakes a worker from any thread.
+#[derive(Clone, Debug)]
+pub struct Waker {
+    bell: Arc<Bell>,
+    is_woken: Arc<AtomicBool>,
+}
+
+impl Waker {
+    /// Ends the worker's [`wait_for_event`](Worker::wait_for_event) or its wait on the descriptor,
+    /// or else its next one. Calls that wait for a message go on waiting.
+    pub fn wake(&self) {
+        // ORDERING: pairs with the swap in `take`, so the worker sees what it was woken for.
+        self.is_woken.store(true, Release);
+        self.bell.ring();
+    }
+
+    fn take(&self) -> bool {
+        // ORDERING: pairs with the store in `wake`.
+        self.is_woken.load(Relaxed) && self.is_woken.swap(false, Acquire)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Sleeper {
+    /// Holds the bell and the alarm.
+    descriptor: Epoll,
+    waker: Waker,
+    alarm: Alarm,
+    spin_ns: u64,
+    crowded_until_ns: u64,
+    crowded_ns: u64,
+}
+
+impl Sleeper {
+    pub(crate) fn new(spin: Duration) -> io::Result<Self> {
+        let (descriptor, bell, alarm) = (Epoll::new()?, Arc::new(Bell::new()?), Alarm::new()?);
+        descriptor.add(&bell.0, 0)?;
+        descriptor.add(&alarm.fd, 0)?;
+        let waker = Waker { bell, is_woken: Arc::default() };
+        Ok(Self {
+            descriptor,
+            waker,
+            alarm,
+            spin_ns: spin.as_nanos() as u64,
+            crowded_until_ns: 0,
+            crowded_ns: 0,
+        })
+    }
+
+    pub(crate) fn bell(&self) -> &Arc<Bell> {
+        &self.waker.bell
+    }
+
+    /// Returns whether a wait that has had no work for `idle_ns` should sleep now.
+    fn is_time_to_sleep(&mut self, now_ns: u64, idle_ns: u64) -> bool {
+        if idle_ns >= self.spin_ns || now_ns < self.crowded_until_ns {
+            return true;
+        }
+        if idle_ns >= YIELD_AFTER_NS {
+            std::thread::yield_now();
+            let after_ns = Monotonic.now_ns();
+            if after_ns - now_ns > CROWDED_YIELD_NS {
+                let is_again = now_ns - self.crowded_until_ns < self.crowded_ns.max(1_000_000);
+                let period_ns = if is_again { self.crowded_ns * 2 } else { 0 };
+                self.crowded_ns = period_ns.clamp(*CROWDED_NS.start(), *CROWDED_NS.end());
+                self.crowded_until_ns = after_ns + self.crowded_ns;
+            }
+        }
+        false
+    }
+}
+
+/// The state of one wait.
+struct Wait {
+    deadline_ns: Option<u64>,
+    /// Since when there has been no work, if there has been none since the last look.
+    idle_since_ns: Option<u64>,
+    /// Whether it ends at the first event or wake-up.
+    is_wakeable: bool,
+}
+
+impl Wait {
+    #[inline(always)]
+    fn new(timeout: Option<Duration>, is_wakeable: bool) -> Self {
+        let deadline =
+            |timeout: Duration| Monotonic.now_ns().checked_add(timeout.as_nanos().try_into().ok()?);
+        Self { deadline_ns: timeout.and_then(deadline), idle_since_ns: None, is_wakeable }
+    }
+}
+
+impl Worker {
+    /// A handle with which other threads can wake this worker.
+    pub fn waker(&self) -> Waker {
+        self.sleeper.waker.clone()
+    }
+
+    /// Prepares for a wait on the worker's descriptor ([`AsFd`]) in your own event loop.
+    ///
+    /// If it returns `true`, the descriptor becomes readable when there is work or a
+    /// [`Waker`] is used; make no other call to the worker before you wait. If it returns `false`,
+    /// there is work already, or the worker has been woken.
+    ///
+    /// ```
+    /// # fn wait_until_readable(_: impl std::os::fd::AsFd) {}
+    /// # let mut worker = bellwire::Context::new()?.worker()?;
+    /// # let itself = worker.connect(&worker.address().clone())?;
+    /// # let _sent = worker.start_send(itself, 7, vec![1u8]);
+    /// loop {
+    ///     while worker.progress() {}
+    ///     if worker.try_probe(7)?.is_some() {
+    ///         break;
+    ///     }
+    ///     if worker.arm() {
+    ///         wait_until_readable(&worker);
+    ///     }
+    /// }
+    /// # Ok::<(), bellwire::Error>(())
+    /// ```
+    #[must_use]
+    pub fn arm(&mut self) -> bool {
+        self.arm_for_work() && !self.sleeper.waker.take()
+    }
+
+    /// Waits until the worker has done some work or has been woken, and returns `true`; or until
+    /// the timeout, and returns `false`.
+    pub fn wait_for_event(&mut self, timeout: Option<Duration>) -> bool {
+        let mut wait = Wait::new(timeout, true);
+        loop {
+            if (0..POLLS_PER_LOOK).any(|_| self.sleeper.waker.take() || self.progress()) {
+                return true;
+            }
+            if !self.rest(&mut wait) {
+                return false;
+            }
+        }
+    }
+
+    fn arm_for_work(&mut self) -> bool {
+        // Whoever rings has stored its reason first, so a reason is either seen below or rings anew.
+        self.sleeper.waker.bell.clear();
+        !self.orphanage.has_new()
+            && self.engine.arm()
+            && self.sleeper.alarm.set(self.engine.deadline_ns()).is_ok()
+    }
+
+    /// Makes progress until `ready` gives a value or the time is up.
+    #[inline(always)]
+    pub(crate) fn block_on<T>(
+        &mut self,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<T> {
+        let mut wait = Wait::new(timeout, false);
+        let mut polls = 0u32;
+        loop {
+            if let Some(value) = ready(self) {
+                return Some(value);
+            }
+            polls = polls.wrapping_add(1);
+            if polls.is_multiple_of(POLLS_PER_LOOK) && !self.rest(&mut wait) {
+                return None;
+            }
+            if self.step() {
+                wait.idle_since_ns = None;
+            }
+        }
+    }
+
+    /// Yields or sleeps if the wait has been idle for long enough. Returns `false` at its deadline.
+    #[cold]
+    fn rest(&mut self, wait: &mut Wait) -> bool {
+        let now_ns = Monotonic.now_ns();
+        if wait.deadline_ns.is_some_and(|deadline_ns| now_ns >= deadline_ns) {
+            return false;
+        }
+        let idle_ns = now_ns - *wait.idle_since_ns.get_or_insert(now_ns);
+        if self.sleeper.is_time_to_sleep(now_ns, idle_ns)
+            && self.arm_for_work()
+            && !(wait.is_wakeable && self.sleeper.waker.is_woken.load(Relaxed))
+        {
+            os::wait_readable(&*self, wait.deadline_ns.map(|deadline_ns| deadline_ns - now_ns));
+        }
+        true
+    }
+}
+
+/// The descriptor that [`arm`](Worker::arm) prepares. Wait for it to be readable; never read it.
+impl AsFd for Worker {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.sleeper.descriptor.0.as_fd()
+    }
+}
+
+/// The same descriptor as [`AsFd`].
+impl AsRawFd for Worker {
+    fn as_raw_fd(&self) -> RawFd {
+        self.as_fd().as_raw_fd()
+    }
+}

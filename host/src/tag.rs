@@ -1,0 +1,197 @@
+//! Tagged messages.
+
+use std::mem;
+use std::ptr::NonNull;
+
+use bellwire_core::proto::MessageId;
+use zerocopy::IntoBytes;
+
+use crate::orphans::{self, Orphan};
+use crate::{
+    Cause, Endpoint, Envelope, Filter, Payload, Plain, RecvRequest, Request, Result, Worker,
+};
+
+/// A message that has been set aside, so that only [`Worker::recv_claimed`] or
+/// [`Worker::start_recv_claimed`] can receive it. Dropping it discards the message.
+#[derive(Debug)]
+#[must_use = "dropping it discards the message"]
+pub struct Claimed {
+    pub(crate) id: MessageId,
+    pub(crate) envelope: Envelope,
+    pub(crate) worker: u64,
+}
+
+impl Claimed {
+    /// Its sender, its tag or id, and its length.
+    pub fn envelope(&self) -> Envelope {
+        self.envelope
+    }
+
+    /// Gives the message to `start`, which is to make a request of it.
+    fn redeem<T>(
+        self,
+        worker: &mut Worker,
+        start: impl FnOnce(&mut Worker, MessageId) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
+        if self.worker != worker.orphanage.number {
+            return Err(Cause::StaleHandle);
+        }
+        start(worker, self.id).inspect(|_| mem::forget(self))
+    }
+}
+
+impl Drop for Claimed {
+    fn drop(&mut self) {
+        orphans::abandon(self.worker, Orphan::Message(self.id));
+    }
+}
+
+impl Worker {
+    /// Sends a tagged message, and waits until the peer can get it without our help. A message
+    /// longer than the `rendezvous_threshold` setting waits for its receive.
+    ///
+    /// Messages from one worker to another are matched in the order in which they were sent.
+    ///
+    /// # Errors
+    ///
+    /// Why the endpoint has ended.
+    #[inline]
+    pub fn send<T: Plain>(&mut self, peer: Endpoint, tag: u64, data: &[T]) -> Result<()> {
+        self.send_borrowed(data.as_bytes(), |worker, buffer| worker.engine.send(peer, tag, buffer))
+    }
+
+    /// Sends a tagged message, and waits until a receive has matched it.
+    ///
+    /// # Errors
+    ///
+    /// Why the endpoint has ended.
+    pub fn send_sync<T: Plain>(&mut self, peer: Endpoint, tag: u64, data: &[T]) -> Result<()> {
+        self.send_borrowed(data.as_bytes(), |worker, buffer| {
+            worker.engine.send_sync(peer, tag, buffer)
+        })
+    }
+
+    /// Starts a [`send`](Self::send) without waiting.
+    #[inline]
+    pub fn start_send<B: Payload>(&mut self, peer: Endpoint, tag: u64, data: B) -> Request<B> {
+        self.send_owned(data, |worker, buffer| worker.engine.send(peer, tag, buffer))
+    }
+
+    /// Starts a [`send_sync`](Self::send_sync) without waiting.
+    pub fn start_send_sync<B: Payload>(&mut self, peer: Endpoint, tag: u64, data: B) -> Request<B> {
+        self.send_owned(data, |worker, buffer| worker.engine.send_sync(peer, tag, buffer))
+    }
+
+    /// Waits for a message that `filter` accepts, and puts it at the start of `buffer`. A number is
+    /// a filter for that tag.
+    ///
+    /// # Errors
+    ///
+    /// [`Truncated`](crate::Error::Truncated), or why the endpoint has ended if it did so in the
+    /// middle of the message or the filter [insists on it](Filter::sent_by).
+    #[inline]
+    pub fn recv<T: Plain>(
+        &mut self,
+        filter: impl Into<Filter>,
+        buffer: &mut [T],
+    ) -> Result<Envelope> {
+        let filter = filter.into();
+        // SAFETY: the buffer is borrowed exclusively, and any bytes are a valid `T`.
+        unsafe {
+            self.recv_borrowed(buffer.as_mut_bytes().into(), |worker, buffer| {
+                worker.engine.recv(filter, buffer)
+            })
+        }
+    }
+
+    /// Like [`recv`](Self::recv), into a new vector of the message's length.
+    ///
+    /// # Errors
+    ///
+    /// As for `recv`, or [`Cause::OutOfMemory`], after which the message is still there.
+    pub fn recv_vec(&mut self, filter: impl Into<Filter>) -> Result<(Envelope, Vec<u8>)> {
+        let (filter, mut bytes) = (filter.into(), Vec::new());
+        bytes.try_reserve_exact(self.probe(filter)?.len).map_err(|_| Cause::OutOfMemory)?;
+        let room = NonNull::from(bytes.spare_capacity_mut());
+        let room = NonNull::slice_from_raw_parts(room.cast(), room.len());
+        // SAFETY: the room is the vector's, which nothing else uses during the call.
+        let envelope = unsafe {
+            self.recv_borrowed(room, |worker, buffer| worker.engine.recv(filter, buffer))
+        }?;
+        // SAFETY: a receive that succeeds has written that many bytes.
+        unsafe { bytes.set_len(envelope.len) };
+        Ok((envelope, bytes))
+    }
+
+    /// Starts a [`recv`](Self::recv) without waiting. The vector's length is the room there is, and
+    /// does not change.
+    #[inline]
+    pub fn start_recv<T: Plain>(
+        &mut self,
+        filter: impl Into<Filter>,
+        buffer: Vec<T>,
+    ) -> RecvRequest<T> {
+        let filter = filter.into();
+        self.recv_owned(buffer, |worker, buffer| worker.engine.recv(filter, buffer))
+    }
+
+    /// Waits until a message that `filter` accepts is there to be received, and leaves it there.
+    ///
+    /// # Errors
+    ///
+    /// Why the endpoint has ended, if the filter insists on it.
+    pub fn probe(&mut self, filter: impl Into<Filter>) -> Result<Envelope> {
+        let filter = filter.into();
+        let found = self.block_on(None, |worker| worker.engine.probe(filter).transpose());
+        Ok(found.unwrap_or(Err(Cause::Cancelled))?)
+    }
+
+    /// Makes some progress, and then is a [`probe`](Self::probe) that does not wait.
+    ///
+    /// # Errors
+    ///
+    /// As for `probe`.
+    pub fn try_probe(&mut self, filter: impl Into<Filter>) -> Result<Option<Envelope>> {
+        self.progress();
+        Ok(self.engine.probe(filter.into())?)
+    }
+
+    /// Like [`try_probe`](Self::try_probe), but no other receive can match the message afterwards.
+    ///
+    /// # Errors
+    ///
+    /// As for `probe`.
+    pub fn try_claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claimed>> {
+        self.progress();
+        let worker = self.orphanage.number;
+        Ok(self.engine.claim(filter.into())?.map(|(id, envelope)| Claimed { id, envelope, worker }))
+    }
+
+    /// Receives a claimed message, tagged or active.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Self::recv), or [`Cause::StaleHandle`] if another worker claimed it.
+    pub fn recv_claimed<T: Plain>(
+        &mut self,
+        message: Claimed,
+        buffer: &mut [T],
+    ) -> Result<Envelope> {
+        let start = |worker: &mut Self, buffer| {
+            message.redeem(worker, |worker, id| worker.engine.recv_claimed(id, buffer))
+        };
+        // SAFETY: the buffer is borrowed exclusively, and any bytes are a valid `T`.
+        unsafe { self.recv_borrowed(buffer.as_mut_bytes().into(), start) }
+    }
+
+    /// Starts a [`recv_claimed`](Self::recv_claimed) without waiting.
+    pub fn start_recv_claimed<T: Plain>(
+        &mut self,
+        message: Claimed,
+        buffer: Vec<T>,
+    ) -> RecvRequest<T> {
+        self.recv_owned(buffer, |worker, buffer| {
+            message.redeem(worker, |worker, id| worker.engine.recv_claimed(id, buffer))
+        })
+    }
+}
