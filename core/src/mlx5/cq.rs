@@ -108,7 +108,9 @@ impl<B: Board> CompletionQueue<B> {
         }
         self.index = index.wrapping_add(1);
         let completion = self.completion(index, trailer);
+        // Its barrier also keeps the completion's loads behind that of the trailer.
         self.give_back();
+        completion.cqe.invalidate(&self.board);
         Some(completion)
     }
 
@@ -162,19 +164,14 @@ impl<B: Board> CompletionQueue<B> {
         Completion { cqe: self.cqe(index), front: self.front(index), trailer }
     }
 
-    /// The trailer at `index`, if it is of the present lap.
+    /// The trailer at `index`, if it is of the present lap. The rest of the slot may be read only
+    /// after a barrier and another invalidation: a cache with short lines may hold an older part.
     #[inline(always)]
     fn arrived(&self, index: u32) -> Option<Trailer> {
         let cqe = self.cqe(index);
         cqe.invalidate(&self.board);
         let trailer = Trailer::load(cqe);
-        if (trailer.0 ^ index.rotate_left(self.lap_rotation)) & self.lap_mask != 0 {
-            return None;
-        }
-        barrier::from_device();
-        // A cache with short lines may have fetched the rest of the slot before the NIC wrote it.
-        cqe.invalidate(&self.board);
-        Some(trailer)
+        ((trailer.0 ^ index.rotate_left(self.lap_rotation)) & self.lap_mask == 0).then_some(trailer)
     }
 
     /// Makes a slot that has [`arrived`](Self::arrived) hold an ordinary entry, unless it is invalid.
@@ -182,6 +179,8 @@ impl<B: Board> CompletionQueue<B> {
         if trailer.opcode() == INVALID {
             return None;
         }
+        barrier::from_device();
+        self.cqe(index).invalidate(&self.board);
         if !trailer.is_compressed() {
             self.front(index).inspect(|front| front.invalidate(&self.board));
             return Some(trailer);
@@ -258,6 +257,7 @@ impl<B: Board> CompletionQueue<B> {
 
     /// Removes the entries that `doomed` picks, newest first. The others keep their order and slide
     /// towards the NIC's end, so that the room is free at once.
+    #[inline(never)]
     pub(super) fn purge(
         &mut self,
         cqn: u32,
@@ -266,9 +266,9 @@ impl<B: Board> CompletionQueue<B> {
         self.check_number(cqn)?;
         let index = |step| self.index.wrapping_add(step);
         let ready = |index| self.normalise(index, self.arrived(index)?);
-        let arrived = (0..self.capacity).map(index).map_while(ready);
+        let arrived = (0..self.capacity).find(|&step| ready(index(step)).is_none());
         let mut removed = 0u32;
-        for from in (0..arrived.count() as u32).rev().map(index) {
+        for from in (0..arrived.unwrap_or(self.capacity)).rev().map(index) {
             let entry = self.completion(from, Trailer::load(self.cqe(from)));
             if doomed(&entry) {
                 removed = removed.wrapping_add(1);

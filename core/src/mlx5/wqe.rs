@@ -203,9 +203,10 @@ impl<B: Board> SendRing<B> {
             return Err(PostError::BadAtomic);
         }
         // A slice spans at most half the address space, so none of these sums wraps.
-        let units = (header_units(request) as usize)
-            .wrapping_add(inline_units(inline_len(request)))
-            .wrapping_add(request.payload.gather.iter().filter(|sge| sge.is_filled()).count());
+        let fixed =
+            (header_units(request) as usize).wrapping_add(inline_units(inline_len(request)));
+        let list = request.payload.gather.iter();
+        let units = list.fold(fixed, |units, sge| units.wrapping_add(sge.is_filled().into()));
         if units > 4 && units > usize::from(self.max_units) {
             return Err(PostError::TooLarge);
         }
