@@ -11,7 +11,7 @@ pub struct Faults {
     /// A send queue stalls for up to eight steps: before a request, in the middle of a long one, or
     /// between its delivery and its completion.
     pub delay: u32,
-    /// A responder answers that it has no receive, although it has.
+    /// A responder answers that it has no receive, although it has. At 1, no message ever arrives.
     pub not_ready: u32,
     /// A CQE that can be compressed is.
     pub compress: u32,

@@ -52,8 +52,10 @@
 //! # Limits
 //!
 //! - A fabric holds 64 NICs, 512 queue pairs, 256 completion queues, 128 shared receive queues and
-//!   2,048 keys, in about 400 KiB.
+//!   2,048 keys, in about 430 KiB.
 //! - A send queue runs one request at a time, so a missing fence goes unnoticed.
+//! - Where the sources leave room, it takes the harder reading. For example, a compressed entry may
+//!   rest on a CQE from before its queue pair was reset.
 //! - WQEs are always fetched from the ring, never taken from a BlueFlame copy.
 //! - There are no packet sequence numbers, partitions or multicast groups, and one protection domain
 //!   to a NIC.
