@@ -1,0 +1,128 @@
+//! `bellwire perf`: two pinned processes run each case, and the first reports.
+
+mod pair;
+mod report;
+mod stamp;
+mod workloads;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bellwire::{ByteSize, TransportKind};
+use clap::ValueEnum;
+
+use self::pair::Pair;
+use self::report::{Report, Row};
+use self::workloads::{ActiveCalls, ActiveStream, PingPong, TagStream};
+
+const MAX_SIZE: ByteSize = ByteSize(1 << 30);
+const MAX_SECONDS: f64 = 3600.0;
+const DEFAULT_SIZES: [usize; 9] =
+    [8, 64, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 1 << 20, 4 << 20];
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// What to measure; several may be given. The streaming tests take their latency from a short
+    /// ping-pong of the same size
+    #[arg(long, value_delimiter = ',', ignore_case = true, default_value = "tag_bw")]
+    test: Vec<Test>,
+    /// Message sizes, such as 8, 4k or 1MiB [default: from 8 B to 4 MiB]
+    #[arg(long, value_delimiter = ',', value_parser = parse_size)]
+    size: Vec<usize>,
+    /// The transport between the two processes
+    #[arg(long, default_value = "shm")]
+    transport: TransportKind,
+    /// The timed part of each case
+    #[arg(long, default_value = "0.2", value_parser = parse_seconds, allow_negative_numbers = true)]
+    seconds: Duration,
+    /// Print one JSON object a line instead of a table
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum Test {
+    /// Tagged messages, there and back
+    TagLat,
+    /// A stream of tagged messages into posted receives
+    TagRate,
+    /// The same stream
+    TagBw,
+    /// Active messages, there and back
+    AmLat,
+    /// A stream of active messages
+    AmRate,
+}
+
+impl Test {
+    fn name(self) -> String {
+        self.to_possible_value().expect("no test is hidden").get_name().into()
+    }
+}
+
+fn parse_size(text: &str) -> Result<usize> {
+    match text.parse()? {
+        ByteSize(size) if size <= MAX_SIZE.0 => Ok(size),
+        _ => bail!("the largest size is {MAX_SIZE}"),
+    }
+}
+
+fn parse_seconds(text: &str) -> Result<Duration> {
+    let seconds =
+        text.trim().parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= MAX_SECONDS);
+    seconds
+        .map(Duration::from_secs_f64)
+        .with_context(|| format!("give a number above 0 and up to {MAX_SECONDS}"))
+}
+
+pub(crate) fn lead(options: &Options) -> Result<()> {
+    if options.transport == TransportKind::Loopback {
+        bail!("perf measures between two processes, which loopback does not join: use shm");
+    }
+    let sizes = if options.size.is_empty() { &DEFAULT_SIZES[..] } else { &options.size };
+    let mut pair = Pair::lead(options.transport)?;
+    let report = Report::start(options, options.test.len() * sizes.len())?;
+    for &test in &options.test {
+        for &size in sizes {
+            report.begin(test, size);
+            pair.agree([test as u64, size as u64])?;
+            report.row(&run(&mut pair, test, size, options.seconds)?)?;
+        }
+    }
+    pair.agree([u64::MAX; 2])?;
+    pair.part()
+}
+
+pub(crate) fn follow() -> Result<()> {
+    let mut pair = Pair::follow()?;
+    loop {
+        let [test, size] = pair.agree([0; 2])?;
+        let Some(&test) = Test::value_variants().get(test as usize) else { return Ok(()) };
+        run(&mut pair, test, size as usize, Duration::ZERO)?;
+    }
+}
+
+/// Runs one case on either side. Only the leader's `seconds` and figures count.
+fn run(pair: &mut Pair, test: Test, size: usize, seconds: Duration) -> Result<Row> {
+    let stream_ns = match test {
+        Test::TagRate | Test::TagBw => Some(pair.measure(&mut TagStream::new(size), seconds)?),
+        Test::AmRate => Some(pair.measure(&mut ActiveStream::new(size), seconds)?),
+        Test::TagLat | Test::AmLat => None,
+    };
+    let latency_seconds = if stream_ns.is_some() { seconds / 4 } else { seconds };
+    let (latency_ns, [median_ns, p99_ns]) = match test {
+        Test::AmLat | Test::AmRate => {
+            pair.measure_latency(&mut ActiveCalls::new(size), latency_seconds)?
+        }
+        _ => pair.measure_latency(&mut PingPong::new(size), latency_seconds)?,
+    };
+    Ok(Row {
+        test,
+        size,
+        latency_ns,
+        median_ns,
+        p99_ns,
+        messages_per_s: 1e9 / stream_ns.unwrap_or(latency_ns),
+    })
+}
