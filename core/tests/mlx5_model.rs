@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use bellwire_core::mlx5::{
-    Capabilities, CompletionQueue, Payload, PostError, Remote, Request, SharedSendQueue, Syndrome,
-    Wake,
+    Capabilities, CompletionQueue, Payload, PostError, Remote, Request, SendQueue, SharedSendQueue,
+    Syndrome, Wake,
 };
 use bellwire_nic_model::{Cause, Doorbells, Fabric, Faults, Transport};
 use fastrand::Rng;
@@ -179,6 +179,42 @@ fn threads_that_share_a_send_queue_lose_no_request() {
             (fabric.take_rejection(), u64::from_ne_bytes(sum)),
             (None, EACH * (1 | 1 << 20 | 1 << 40))
         );
+    }
+}
+
+#[test]
+fn a_reset_purges_one_queue_from_among_compressed_completions() {
+    for seed in 0..18 {
+        let (fabric, setup) = (Fabric::new(), setup(seed));
+        fabric.set_faults(Faults::lossless(seed));
+        let machine = Machine::new(&fabric, 1, setup);
+        let descriptor = machine.cq(128);
+        // SAFETY: the machine's descriptors are true.
+        let mut cq = unsafe { CompletionQueue::attach(&descriptor, machine.board) }.unwrap();
+        let [mut kept, mut purged] = [(); 2].map(|()| {
+            let send = machine.qp(Transport::DcInitiator, &descriptor, None).send.unwrap();
+            // SAFETY: as above.
+            let queue = unsafe { SendQueue::attach(&send, &mut cq, machine.board) }.unwrap();
+            machine.nic.enable(queue.qpn()).unwrap();
+            queue
+        });
+        for _ in 0..20 {
+            let mut tickets = Vec::new();
+            for _ in 0..2 {
+                for _ in 0..12 {
+                    tickets.push(kept.post(Request::nop().signalled()).unwrap());
+                    purged.post(Request::nop().signalled()).unwrap();
+                }
+                fabric.settle();
+                machine.nic.reset(purged.qpn()).unwrap();
+                purged.reset(&mut cq).unwrap();
+                machine.nic.enable(purged.qpn()).unwrap();
+            }
+            let ended =
+                std::iter::from_fn(|| cq.poll().map(|entry| kept.complete(&entry).unwrap()));
+            assert_eq!(ended.collect::<Vec<_>>(), tickets);
+        }
+        assert_eq!(fabric.take_rejection(), None);
     }
 }
 

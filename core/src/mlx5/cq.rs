@@ -5,6 +5,8 @@
 //! that slot: a [`Completion`] is read in place after its index is published, and compressed entries
 //! take most of their fields from it.
 
+use core::cell::Cell;
+
 use bellwire_hal::{Board, Coherent, Record, Ring, Uar, Window, barrier};
 
 use super::completion::{INVALID, Qpn, Trailer, UNASSIGNED, at};
@@ -42,6 +44,8 @@ pub struct CompletionQueue<B = Coherent> {
     unreserved: u32,
     cqn: u32,
     events: u32,
+    /// An index, and the entry that was before it until a purge slid another over that.
+    displaced: Cell<Option<(u32, [u8; 64])>>,
 }
 
 impl<B: Board> CompletionQueue<B> {
@@ -79,6 +83,7 @@ impl<B: Board> CompletionQueue<B> {
             unreserved: capacity,
             cqn: descriptor.number,
             events: 0,
+            displaced: Cell::new(None),
         };
         for back in 1..=descriptor.entries {
             queue.seal(queue.index.wrapping_sub(back), Trailer::new(INVALID, 0));
@@ -200,8 +205,8 @@ impl<B: Board> CompletionQueue<B> {
     /// count that could match again 256 laps later.
     fn expand(&self, index: u32, count: u32) {
         let packed = self.cqe(index).read();
-        let title = self.cqe(index.wrapping_sub(1));
-        let (fields, before) = (title.read(), Trailer::load(title));
+        let fields @ [.., a, b, c, d] = self.take_title(index);
+        let before = Trailer(u32::from_le_bytes([a, b, c, d]));
         // Entries without a title become malformed ones, each of which still uses its index.
         let opcode = if before.opcode() == INVALID { UNASSIGNED } else { before.opcode() };
         for (step, entry) in (0..count).zip(packed.as_chunks::<8>().0) {
@@ -217,6 +222,12 @@ impl<B: Board> CompletionQueue<B> {
             };
             self.seal(index.wrapping_add(step), Trailer::new(opcode, counter));
         }
+    }
+
+    /// The entry that the NIC wrote before the one at `index`.
+    fn take_title(&self, index: u32) -> [u8; 64] {
+        let displaced = self.displaced.take().filter(|&(after, _)| after == index);
+        displaced.map_or_else(|| self.cqe(index.wrapping_sub(1)).read(), |(_, title)| title)
     }
 
     /// Stores a trailer with the lap of `index`. The write-back leaves no dirty line that could
@@ -267,8 +278,10 @@ impl<B: Board> CompletionQueue<B> {
         let index = |step| self.index.wrapping_add(step);
         let ready = |index| self.normalise(index, self.arrived(index)?);
         let arrived = (0..self.capacity).find(|&step| ready(index(step)).is_none());
+        let arrived = arrived.unwrap_or(self.capacity);
+        self.displaced.set(Some((index(arrived), self.take_title(index(arrived)))));
         let mut removed = 0u32;
-        for from in (0..arrived.unwrap_or(self.capacity)).rev().map(index) {
+        for from in (0..arrived).rev().map(index) {
             let entry = self.completion(from, Trailer::load(self.cqe(from)));
             if doomed(&entry) {
                 removed = removed.wrapping_add(1);
