@@ -1,0 +1,167 @@
+//! A harness for tests with real peer processes.
+//!
+//! ```ignore
+//! on_each_transport(|scene| {
+//!     let (mut worker, peer, child) = scene.pair(|_, worker, parent| {
+//!         worker.send(parent, 7, b"hello").unwrap();
+//!     });
+//!     assert_eq!(worker.recv_vec(7).unwrap().1, b"hello");
+//!     child.finish();
+//! });
+//! ```
+//!
+//! A role is a closure that captures nothing. It runs in a fresh copy of the test binary, before
+//! `main`, so it has one thread and the system's own signal dispositions. A test fails as soon as a
+//! role panics or the watchdog's time is up, and every process that it started is killed.
+
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
+
+mod data;
+mod peer;
+
+use std::panic;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use bellwire::{Cause, Context, Endpoint, Error, Settings, TransportKind, Worker};
+
+pub(crate) use self::data::{assert_pattern, pattern};
+use self::peer::Children;
+pub(crate) use self::peer::{Line, Peer};
+
+/// The transports that join two processes.
+const TRANSPORTS: &[TransportKind] = &[TransportKind::Shm];
+/// How long a test may take on a crowded machine.
+const WATCHDOG: Duration = Duration::from_secs(300);
+/// The tag with which a peer introduces itself.
+const GREETING: u64 = u64::MAX;
+
+/// Runs a test once over each transport that joins two processes.
+pub(crate) fn on_each_transport(test: fn(&mut Scene)) {
+    TRANSPORTS.iter().for_each(|&transport| on(transport, test));
+}
+
+/// Runs a test under the watchdog, with only this transport and the loopback.
+pub(crate) fn on(transport: TransportKind, test: impl FnOnce(&mut Scene) + Send + 'static) {
+    let settings = Settings::default().transports([TransportKind::Loopback, transport]);
+    let children = Children::default();
+    let mut scene = Scene { settings, transport, children: children.clone(), parent: None };
+    let (running, has_ended) = mpsc::channel::<()>();
+    let body = std::thread::spawn(move || {
+        let _running = running;
+        test(&mut scene);
+    });
+    let start = Instant::now();
+    let mut problem = None;
+    while problem.is_none()
+        && has_ended.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout)
+    {
+        problem = children.failure();
+        if start.elapsed() > WATCHDOG {
+            problem = Some(format!("the test has not ended after {WATCHDOG:?}"));
+        }
+    }
+    let problem = problem.or_else(|| children.failure());
+    children.kill();
+    if let Some(problem) = problem {
+        panic!("over {transport}, {problem}");
+    }
+    if let Err(failure) = body.join() {
+        eprintln!("that was over {transport}");
+        panic::resume_unwind(failure);
+    }
+}
+
+/// One process's part in a test.
+pub(crate) struct Scene {
+    /// For workers and peers that are made from now on.
+    pub(crate) settings: Settings,
+    pub(crate) transport: TransportKind,
+    children: Children,
+    parent: Option<Line>,
+}
+
+impl Scene {
+    /// Changes a setting for workers and peers that are made from now on.
+    pub(crate) fn set(&mut self, key: &str, value: &str) {
+        self.settings.set(key, value).unwrap();
+    }
+
+    /// A worker in a context of its own.
+    pub(crate) fn worker(&self) -> Worker {
+        Context::with_settings(self.settings.clone()).unwrap().worker().unwrap()
+    }
+
+    /// The line to the process that started this one.
+    pub(crate) fn parent(&self) -> &Line {
+        self.parent.as_ref().expect("only a role has a parent")
+    }
+
+    /// Starts a process that plays `role`.
+    pub(crate) fn spawn(&self, role: fn(&mut Self)) -> Peer {
+        Peer::start(self, role)
+    }
+
+    /// Plays `role` to its end in a process that no other test shares.
+    pub(crate) fn alone(&self, role: fn(&mut Self)) {
+        self.spawn(role).finish();
+    }
+
+    /// Starts a process that connects to `worker`, and then plays `role` with its own worker and
+    /// endpoint. Returns when the connection stands.
+    pub(crate) fn join(&self, worker: &mut Worker, role: Role) -> (Endpoint, Peer) {
+        let child = self.spawn(|scene| {
+            // SAFETY: `join` tells the offset of a `Role`.
+            let role: Role = unsafe { std::mem::transmute(peer::locate(scene.parent().hear())) };
+            let mut worker = scene.worker();
+            let parent = worker.connect(&scene.parent().hear()).unwrap();
+            worker.send::<u8>(parent, GREETING, &[]).unwrap();
+            role(scene, &mut worker, parent);
+        });
+        child.tell(peer::offset_of(role as *const ()));
+        child.tell(worker.address());
+        (worker.recv::<u8>(GREETING, &mut []).unwrap().peer, child)
+    }
+
+    /// A new worker that one process has [joined](Self::join).
+    pub(crate) fn pair(&self, role: Role) -> (Worker, Endpoint, Peer) {
+        let mut worker = self.worker();
+        let (endpoint, child) = self.join(&mut worker, role);
+        (worker, endpoint, child)
+    }
+}
+
+/// What a connected peer does.
+pub(crate) type Role = fn(&mut Scene, &mut Worker, Endpoint);
+
+/// Makes progress until `is_done`, which need not be about the worker.
+pub(crate) fn drive(worker: &mut Worker, mut is_done: impl FnMut(&mut Worker) -> bool) {
+    while !is_done(worker) {
+        worker.wait_for_event(Some(Duration::from_millis(2)));
+    }
+}
+
+/// Makes progress for a while, so that what must not happen has the chance to.
+pub(crate) fn linger(worker: &mut Worker, time: Duration) {
+    let start = Instant::now();
+    drive(worker, |_| start.elapsed() >= time);
+}
+
+/// Waits for the next endpoint to end.
+pub(crate) fn failure(worker: &mut Worker) -> (Endpoint, Cause) {
+    loop {
+        if let Some(failure) = worker.next_failure() {
+            return failure;
+        }
+        worker.wait_for_event(None);
+    }
+}
+
+/// Why an operation failed, which it must have.
+#[track_caller]
+pub(crate) fn cause<T: std::fmt::Debug>(result: bellwire::Result<T>) -> Cause {
+    match result {
+        Err(Error::Failed(cause)) => cause,
+        other => panic!("expected a failed operation, and got {other:?}"),
+    }
+}
