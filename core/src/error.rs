@@ -36,6 +36,12 @@ pub enum Error {
     /// The peer's process ended, or ran another program, without closing.
     #[error("the peer died")]
     PeerDied,
+    /// The peer's machine, or the way there, has been silent for longer than the time-out.
+    #[error("the peer has stopped answering")]
+    PeerSilent,
+    /// Make a new context in the child.
+    #[error("the handle was inherited through fork")]
+    Forked,
     /// The connection was never made.
     #[error("cannot connect: {0}")]
     Refused(Refusal),
@@ -68,6 +74,21 @@ pub enum Refusal {
     /// The other side is not a Bellwire worker, or is broken.
     #[error("the handshake makes no sense")]
     BadHandshake,
+    /// The machine is there, and the port is closed or belongs to something else.
+    #[error("nothing listens at that address")]
+    NoListener,
+    /// Check the routes, the firewall, and which addresses the peer advertises.
+    #[error("the network does not lead to that address")]
+    NoRoute,
+    /// The peer is stopped or overloaded, or a firewall drops the packets.
+    #[error("the peer did not answer in time")]
+    TimedOut,
+    /// Give both sides the same key, or neither any.
+    #[error("the two sides have different keys")]
+    WrongKey,
+    /// The listener's program said no.
+    #[error("the listener rejected the connection")]
+    Rejected,
 }
 
 /// What a peer did wrong.

@@ -30,6 +30,8 @@ mod active;
 mod address;
 mod context;
 mod error;
+#[allow(dead_code, reason = "the transports are moving over to it")]
+mod links;
 mod orphans;
 mod os;
 mod report;

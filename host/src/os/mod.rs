@@ -1,5 +1,7 @@
 //! Every system call that the crate makes. Most go through `rustix`, and the rest through `libc`.
 
+#[allow(dead_code, reason = "the transports are moving over to it")]
+pub(crate) mod fork;
 mod memory;
 mod process;
 mod signal;

@@ -1,0 +1,201 @@
+//! What keeps a forked child from using, or ending, what belongs to its parent.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::io;
+use std::marker::PhantomData;
+use std::mem::{self, ManuallyDrop};
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+/// How many forks lie between this process and the first that used Bellwire.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Every send and poll reads it, so nothing that is often written shares its cache line.
+#[repr(align(128))]
+struct Stirs(AtomicU64);
+
+static STIRS: Stirs = Stirs(AtomicU64::new(0));
+static PRIVATE_FDS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+
+type Fds = MutexGuard<'static, BTreeSet<RawFd>>;
+
+thread_local! {
+    /// The lock, while this thread forks.
+    static FORKING: Cell<Option<ManuallyDrop<Fds>>> = const { Cell::new(None) };
+}
+
+fn private_fds() -> Fds {
+    // Only the allocator can panic under it, and that leaves no change half made.
+    PRIVATE_FDS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+extern "C" fn before_fork() {
+    FORKING.set(Some(ManuallyDrop::new(private_fds())));
+}
+
+extern "C" fn in_parent() {
+    drop(FORKING.take().map(ManuallyDrop::into_inner));
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Relaxed);
+    stir();
+    let Some(mut fds) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
+    for &fd in fds.iter() {
+        // SAFETY: its owner is inherited, so it is never used or dropped here.
+        unsafe { libc::close(fd) };
+    }
+    mem::forget(mem::take(&mut *fds));
+}
+
+/// Has the C library tell us of every `fork` from now on.
+pub(crate) fn watch_for_forks() -> io::Result<()> {
+    static STATUS: OnceLock<i32> = OnceLock::new();
+    // SAFETY: the handlers do not unwind, and the child's neither allocates nor waits.
+    let register =
+        || unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+    match *STATUS.get_or_init(register) {
+        0 => Ok(()),
+        error => Err(io::Error::from_raw_os_error(error)),
+    }
+}
+
+/// Sends every worker's next send and poll the long way, where it finds out what has happened. One
+/// test on the fast paths so serves all that is rare: a fork, a new connection, a transport in use.
+pub(crate) fn stir() {
+    // ORDERING: pairs with the load in `stirs_with_reasons`.
+    STIRS.0.fetch_add(1, Release);
+}
+
+/// How often the process has been stirred. It never reaches `u64::MAX`.
+#[inline(always)]
+pub(crate) fn stirs() -> u64 {
+    STIRS.0.load(Relaxed)
+}
+
+/// Like [`stirs`], and what was stored before each of them can be seen.
+pub(crate) fn stirs_with_reasons() -> u64 {
+    // ORDERING: pairs with the addition in `stir`.
+    STIRS.0.load(Acquire)
+}
+
+/// The process in which something was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Origin(u32);
+
+impl Origin {
+    pub(crate) fn here() -> Self {
+        Self(FORKS.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn is_inherited(self) -> bool {
+        self != Self::here()
+    }
+}
+
+/// A value that only the process that made it drops.
+#[derive(Debug)]
+pub(crate) struct Native<T> {
+    value: ManuallyDrop<T>,
+    origin: Origin,
+}
+
+impl<T> Native<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), origin: Origin::here() }
+    }
+
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.origin.is_inherited()
+    }
+}
+
+impl<T> Deref for Native<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.value
+    }
+}
+
+impl<T> DerefMut for Native<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
+impl<T> Drop for Native<T> {
+    fn drop(&mut self) {
+        if !self.is_inherited() {
+            // SAFETY: this is its last use.
+            unsafe { ManuallyDrop::drop(&mut self.value) }
+        }
+    }
+}
+
+/// A static that starts afresh in a forked child, where the parent's may be locked for ever.
+pub(crate) struct PerProcess<T>(AtomicPtr<(Origin, T)>, PhantomData<T>);
+
+impl<T: Default + Sync> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()), PhantomData)
+    }
+
+    pub(crate) fn get(&'static self) -> &'static T {
+        loop {
+            // ORDERING: pairs with the exchange below.
+            let seen = self.0.load(Acquire);
+            // SAFETY: it is null, or a box that is never freed.
+            match unsafe { seen.as_ref() } {
+                Some((origin, value)) if !origin.is_inherited() => return value,
+                _ => {}
+            }
+            let new = Box::into_raw(Box::new((Origin::here(), T::default())));
+            if self.0.compare_exchange(seen, new, AcqRel, Relaxed).is_err() {
+                // SAFETY: nobody else has seen the box.
+                drop(unsafe { Box::from_raw(new) });
+            }
+        }
+    }
+}
+
+/// A descriptor that is closed in a forked child, which would otherwise keep a connection or a port
+/// open after we have died. Its owner must not use it there.
+#[derive(Debug)]
+pub(crate) struct PrivateFd(Native<ManuallyDrop<OwnedFd>>);
+
+impl PrivateFd {
+    pub(crate) fn open<E>(open: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
+        let mut fds = private_fds();
+        let fd = open()?;
+        fds.insert(fd.as_raw_fd());
+        Ok(Self(Native::new(ManuallyDrop::new(fd))))
+    }
+}
+
+impl AsFd for PrivateFd {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for PrivateFd {
+    fn drop(&mut self) {
+        if !self.0.is_inherited() {
+            let mut fds = private_fds();
+            fds.remove(&self.0.as_raw_fd());
+            // SAFETY: this is its last use.
+            unsafe { ManuallyDrop::drop(&mut self.0) }
+        }
+    }
+}
