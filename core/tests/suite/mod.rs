@@ -1,0 +1,182 @@
+//! The tests that every transport must pass, alone and under a worker.
+//!
+//! Implement [`Fixture`], and name the groups that apply. The module is `suite`, at the crate's root.
+//!
+//! ```ignore
+//! #[path = "../../core/tests/suite/mod.rs"]
+//! mod suite;
+//!
+//! suite::tests!(Sockets: frames, peers, messages);
+//! ```
+//!
+//! | group      | needs                  | checks                                      |
+//! |------------|------------------------|---------------------------------------------|
+//! | `frames`   |                        | the `Transport` contract on one link        |
+//! | `fetches`  | `expose` and `get`     | its part about exposed buffers              |
+//! | `messages` |                        | tagged and active messages, and credits     |
+//! | `peers`    | links to other workers | connecting, closing and dying, on both levels |
+
+#![allow(dead_code, reason = "each test binary uses a different part")]
+#![allow(clippy::duplicate_mod, reason = "the suite stands alone, in any crate")]
+
+pub(crate) mod active;
+pub(crate) mod bench;
+#[path = "../common/buffer.rs"]
+pub(crate) mod buffer;
+pub(crate) mod credits;
+pub(crate) mod failures;
+pub(crate) mod fetches;
+pub(crate) mod frames;
+#[path = "../common/heap.rs"]
+pub(crate) mod heap;
+pub(crate) mod links;
+pub(crate) mod rig;
+pub(crate) mod tags;
+mod time;
+
+use std::borrow::Borrow;
+use std::fmt::Debug;
+
+use bellwire_core::transport::Transport;
+
+/// A network in which transports can be made. Each test has its own, on one thread, and drops it
+/// after the transports.
+pub(crate) trait Fixture: Sized {
+    type Transport: Transport<ConnectError: Debug>;
+    type Address: Borrow<<Self::Transport as Transport>::Address>;
+
+    /// Whether anything happens outside the test's thread, as in a socket. If not, time is virtual.
+    const IS_REAL_TIME: bool;
+    /// Whether a transport can reach only itself. One then plays both sides of each test.
+    const IS_LOOPBACK: bool = false;
+    /// The longest message, from 256 KiB to 3 MiB.
+    const LONG_BYTES: usize = (5 << 19) + 1;
+    /// How many messages make a flood, at least 2,000.
+    const MANY: usize = 10_000;
+
+    fn new() -> Self;
+
+    /// A transport with no links, and the address at which the others reach it.
+    fn transport(&mut self) -> (Self::Transport, Self::Address);
+
+    /// Runs whatever lies between the transports, such as a model NIC. Returns whether it did work.
+    fn drive(&mut self) -> bool {
+        false
+    }
+
+    /// Whether the signal of an armed transport has fired. This may clear it, as a sleeper would.
+    fn is_signalled(&mut self, address: &Self::Address, transport: &Self::Transport) -> bool;
+}
+
+/// Makes a `#[test]` of each test in the named groups.
+macro_rules! tests {
+    ($fixture:ty: $($group:ident),+ $(,)?) => {
+        $($crate::suite::tests!(@$group $fixture);)+
+    };
+    (@frames $fixture:ty) => {
+        $crate::suite::tests!(@each $fixture, frames:
+            connecting_again_gives_the_same_link,
+            a_link_is_full_until_it_opens,
+            every_size_arrives_in_order,
+            every_bit_of_a_header_arrives,
+            two_pieces_arrive_as_one,
+            room_follows_full,
+            a_payload_lasts_until_the_next_poll,
+            arming_fails_while_there_is_work,
+            sleepers_wake_for_frames_and_for_room,
+            a_closed_link_is_released,
+            link_numbers_are_used_again,
+        );
+    };
+    (@fetches $fixture:ty) => {
+        $crate::suite::tests!(@each $fixture, fetches:
+            a_get_fills_its_buffer_and_no_more,
+            each_get_reports_its_own_token,
+            a_wrong_key_fetches_nothing,
+            a_withdrawn_key_ends_its_get,
+            gets_end_before_the_release,
+            a_buffer_taken_back_never_passes_for_fetched,
+            long_messages_are_fetched,
+        );
+    };
+    (@messages $fixture:ty) => {
+        $crate::suite::tests!(@each $fixture, tags:
+            every_size_meets_a_posted_receive,
+            every_size_waits_for_its_receive,
+            a_receive_takes_over_a_message_half_way,
+            masks_pick_messages,
+            a_message_meets_the_oldest_receive,
+            short_messages_do_not_overtake_long_ones,
+            only_long_messages_wait_at_the_sender,
+            a_synchronous_send_waits_for_its_match,
+            a_short_buffer_gets_the_start_and_the_real_length,
+            a_probe_leaves_the_message,
+            a_claim_sets_the_message_aside,
+            a_discarded_message_frees_its_sender,
+            a_cancelled_receive_is_never_written,
+            a_matched_receive_cannot_be_cancelled,
+            only_a_queued_send_can_be_cancelled,
+            watched_requests_are_reported_once,
+            sleeping_workers_finish_every_size,
+        );
+        $crate::suite::tests!(@each $fixture, active:
+            every_size_arrives_with_its_header,
+            messages_that_nobody_takes_queue_in_order,
+            a_kept_message_outlasts_later_traffic,
+            a_long_payload_waits_at_the_sender,
+            a_dropped_message_frees_its_sender,
+            the_envelope_is_the_way_back,
+            a_long_header_is_refused,
+        );
+        $crate::suite::tests!(@each $fixture, credits:
+            a_flood_is_held_back_and_arrives_in_order,
+            the_wanted_message_may_be_the_last,
+            both_sides_may_send_before_either_receives,
+            steady_traffic_takes_no_more_memory,
+        );
+        $crate::suite::tests!(@each $fixture, failures:
+            closing_ends_every_operation,
+            running_out_of_memory_is_an_error,
+        );
+    };
+    (@peers $fixture:ty) => {
+        $crate::suite::tests!(@each $fixture, links:
+            the_side_that_accepted_finds_the_same_link,
+            both_sides_may_connect_at_once,
+            frames_arrive_without_their_sender,
+            the_peer_gets_every_frame_and_then_the_close,
+            both_sides_may_close_at_once,
+            a_dropped_transport_fails_its_links,
+            a_dropped_transport_cannot_be_reached,
+            a_full_link_holds_up_no_other,
+            many_peers_keep_their_own_order,
+            a_sleeper_wakes_for_a_new_link_and_for_its_end,
+        );
+        $crate::suite::tests!(@each $fixture, flow = credits:
+            a_flood_holds_up_no_other_peer,
+            a_sender_may_fall_silent_once_its_sends_have_ended,
+        );
+        $crate::suite::tests!(@each $fixture, endpoints = failures:
+            a_filter_can_insist_on_a_sender,
+            closing_on_a_stopped_peer_ends_every_operation,
+            whole_messages_outlast_their_sender,
+            a_death_ends_that_peers_operations_and_no_others,
+            a_transfer_cut_at_any_point_ends_on_both_sides,
+            handles_go_stale_when_a_peer_comes_back,
+        );
+    };
+    (@each $fixture:ty, $file:ident: $($test:ident,)+) => {
+        $crate::suite::tests!(@each $fixture, $file = $file: $($test,)+);
+    };
+    (@each $fixture:ty, $module:ident = $file:ident: $($test:ident,)+) => {
+        mod $module {
+            use super::*;
+            $(#[test]
+            fn $test() {
+                $crate::suite::$file::$test::<$fixture>();
+            })+
+        }
+    };
+}
+
+pub(crate) use tests;
