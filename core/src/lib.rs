@@ -29,4 +29,6 @@ pub mod transport;
 mod view;
 
 pub use error::{Error, Refusal, Violation};
+#[cfg(loom)]
+pub use sync::modelled_barrier;
 pub use view::View;
