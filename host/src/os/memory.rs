@@ -11,6 +11,7 @@ use bellwire_core::memory::{ChunkSource, OutOfMemory};
 use bellwire_core::ring::Region;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 /// No page is smaller.
@@ -64,6 +65,11 @@ unsafe impl ChunkSource for Pages {
 /// Zeroed shared memory with no name, so that it ends with its last user, and with a size that
 /// nobody can change, so that no access to it faults.
 pub(crate) fn create_segment(bytes: usize) -> io::Result<OwnedFd> {
+    // The system would answer with `SIGXFSZ`, which ends the process.
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < bytes as u64) {
+        let why = format!("it needs {bytes} bytes, and RLIMIT_FSIZE is {limit}");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+    }
     let segment = fs::memfd_create(c"bellwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::ftruncate(&segment, bytes as u64)?;
     fs::fcntl_add_seals(&segment, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;

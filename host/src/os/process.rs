@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{io, thread};
 
 use bellwire_core::View;
-use rustix::process::{self, PidfdFlags};
+use rustix::process::{self, PidfdFlags, Resource};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 /// Starts a thread that takes none of the program's signals.
@@ -31,6 +31,12 @@ pub(crate) fn spawn(
 /// A descriptor that becomes readable when this process ends.
 pub(crate) fn open_pidfd() -> io::Result<OwnedFd> {
     Ok(process::pidfd_open(process::getpid(), PidfdFlags::empty())?)
+}
+
+/// How many descriptors this process may have open.
+pub(crate) fn descriptor_limit() -> usize {
+    let limit = process::getrlimit(Resource::Nofile).current;
+    limit.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 /// Runs a full fence on every running thread of every process that has registered.
@@ -107,4 +113,21 @@ fn copy(
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_that_the_system_cuts_short_is_resumed() {
+        let source: Vec<u8> = (0..=250).cycle().take(10_000).collect();
+        let mut copy = vec![0; source.len()];
+        let address = source.as_ptr().expose_provenance() as u64;
+        let result = super::copy(copy.as_mut_ptr(), address, source.len(), |ours, theirs| {
+            let part = libc::iovec { iov_len: ours.iov_len.min(777), ..*ours };
+            // SAFETY: the call writes only a part of `copy`.
+            unsafe { libc::process_vm_readv(libc::getpid(), &raw const part, 1, theirs, 1, 0) }
+        });
+        result.unwrap();
+        assert_eq!(copy, source);
+    }
 }

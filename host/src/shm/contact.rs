@@ -8,13 +8,15 @@ use std::sync::Arc;
 use bellwire_core::transport::shm::{CopyError, Inbox};
 use bellwire_core::{Refusal, View};
 
+use super::handshake::Enclosure;
 use crate::os::{self, Bell, Mapping, Socket};
 
 #[derive(Debug)]
 pub(super) struct Contact {
     pub(super) bell: Bell,
     pub(super) pidfd: Option<Arc<OwnedFd>>,
-    /// The peer's PID as we see it, if we can see it and can tell when it goes stale.
+    /// The peer's PID as we see it, if we can see it and can tell when it goes stale, and the peer
+    /// can do the same with ours and wants to.
     pid: Option<libc::pid_t>,
     socket: Arc<Socket>,
     _mapping: Mapping,
@@ -28,7 +30,7 @@ impl Contact {
     /// The inbox is not used after the contact is dropped.
     pub(super) unsafe fn new(
         socket: &Arc<Socket>,
-        fds: Vec<OwnedFd>,
+        Enclosure { fds, may_copy }: Enclosure,
     ) -> Result<(Self, Inbox), Refusal> {
         let mut fds = fds.into_iter();
         let (segment, bell) = fds.next().zip(fds.next()).ok_or(Refusal::BadHandshake)?;
@@ -40,7 +42,8 @@ impl Contact {
         let inbox =
             Inbox::attach(unsafe { mapping.region() }).map_err(|_| Refusal::BadHandshake)?;
         let pidfd = fds.next().map(Arc::new);
-        let pid = socket.peer().ok().and_then(|(pid, _)| pid).filter(|_| pidfd.is_some());
+        let pid =
+            socket.peer().ok().and_then(|(pid, _)| pid).filter(|_| may_copy && pidfd.is_some());
         Ok((
             Self { bell: Bell(bell), pidfd, pid, socket: Arc::clone(socket), _mapping: mapping },
             inbox,

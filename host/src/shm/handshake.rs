@@ -50,7 +50,8 @@ struct Fields {
     version: u8,
     kind: u8,
     refusal: u8,
-    reserved: [u8; 2],
+    may_copy: u8,
+    reserved: u8,
     identity: U32,
     from: WorkerId,
     to: WorkerId,
@@ -59,18 +60,38 @@ struct Fields {
 
 static_assertions::assert_eq_size!(Fields, [u8; 52]);
 
+/// What comes with a `Hello` or a `Welcome`.
+#[derive(Debug)]
+pub(super) struct Enclosure {
+    pub(super) fds: Vec<OwnedFd>,
+    /// Whether its sender would copy straight to and from our memory. It takes both sides.
+    pub(super) may_copy: bool,
+}
+
 #[derive(Debug)]
 pub(super) enum Heard {
     Nothing,
     End,
-    Message(Message, Vec<OwnedFd>),
+    Message(Message, Enclosure),
     /// A message that we cannot act on.
     Unusable(Refusal),
 }
 
 impl Message {
-    pub(super) fn send(self, socket: &Socket, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let mut fields = Fields { magic: MAGIC, version: VERSION, ..Fields::new_zeroed() };
+    pub(super) fn send(self, socket: &Socket) -> io::Result<()> {
+        self.send_with(socket, &[], false)
+    }
+
+    /// Sends it with what the peer reads as an [`Enclosure`].
+    pub(super) fn send_with(
+        self,
+        socket: &Socket,
+        fds: &[BorrowedFd<'_>],
+        may_copy: bool,
+    ) -> io::Result<()> {
+        let may_copy = may_copy.into();
+        let mut fields =
+            Fields { magic: MAGIC, version: VERSION, may_copy, ..Fields::new_zeroed() };
         match self {
             Self::Hello { identity, from, to, secret } => {
                 fields = Fields {
@@ -100,22 +121,22 @@ impl Message {
             Received::End => Heard::End,
             Received::Message { bytes, fds, has_lost_fds } => match Self::parse(&bytes) {
                 Ok(_) if has_lost_fds => Heard::Unusable(Refusal::OutOfResources),
-                Ok(message) => Heard::Message(message, fds),
+                Ok((message, may_copy)) => Heard::Message(message, Enclosure { fds, may_copy }),
                 Err(refusal) => Heard::Unusable(refusal),
             },
         }
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self, Refusal> {
+    fn parse(bytes: &[u8]) -> Result<(Self, bool), Refusal> {
         match bytes.strip_prefix(&MAGIC) {
             Some(&[VERSION, ..]) => {}
             Some(&[theirs, ..]) => return Err(Refusal::Version { ours: VERSION, theirs }),
             _ => return Err(Refusal::BadHandshake),
         }
-        let Fields { kind, refusal, identity, from, to, secret, .. } =
+        let Fields { kind, refusal, may_copy, identity, from, to, secret, .. } =
             Fields::read_from_bytes(bytes).map_err(|_| Refusal::BadHandshake)?;
         let identity = Identity::from_bits(identity.get());
-        match kind {
+        let message = match kind {
             HELLO => Ok(Self::Hello { identity, from, to, secret }),
             WELCOME => Ok(Self::Welcome { identity }),
             REFUSE => REFUSALS
@@ -125,6 +146,7 @@ impl Message {
                 .ok_or(Refusal::BadHandshake),
             BYE => Ok(Self::Bye),
             _ => Err(Refusal::BadHandshake),
-        }
+        };
+        Ok((message?, may_copy != 0))
     }
 }

@@ -58,6 +58,7 @@ impl Port {
             create().map_err(Error::system("create a shared-memory segment"))?;
         let (serial, has_news) = (address.worker().serial.get(), Arc::<AtomicBool>::default());
         let card = Card {
+            may_copy: settings.shm_cross_memory && service.pidfd.is_some(),
             address: address.clone(),
             segment,
             bell: Arc::clone(bell),
@@ -116,7 +117,8 @@ unsafe impl Os for Port {
             let link = peer.link() as usize;
             if self.may_copy && !contact.has_pid() {
                 log::info!(
-                    "a peer has no PID that we can rely on, so large messages take the ring"
+                    "large messages take the ring, since the peer has `shm_cross_memory` off or one \
+                     of us cannot rely on the other's PID"
                 );
             }
             self.contacts.resize_with(self.contacts.len().max(link + 1), || None);
@@ -149,7 +151,9 @@ unsafe impl Os for Port {
     }
 
     fn can_copy(&self, link: Link) -> bool {
-        self.may_copy && self.contact(link).is_ok_and(Contact::has_pid)
+        self.may_copy
+            && self.service.pidfd.is_some()
+            && self.contact(link).is_ok_and(Contact::has_pid)
     }
 
     unsafe fn read(

@@ -21,7 +21,8 @@ const STOP: u64 = 0;
 const LISTENER: u64 = 1;
 const FIRST_CALLER: u32 = 2;
 
-/// How many connections may be waiting to say hello. Past that the oldest is dropped.
+/// How many connections may be waiting to say hello, if that is no more than a quarter of the
+/// process's descriptors. Past that the oldest is dropped.
 const MAX_CALLERS: usize = 1024;
 /// How long the listener is left alone when there is no descriptor for a connection.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -190,7 +191,7 @@ impl Thread {
             if self.epoll.add(&socket, Self::token(call)).is_ok() {
                 self.callers.insert(call, socket);
             }
-            if self.callers.len() > MAX_CALLERS {
+            if self.callers.len() > MAX_CALLERS.min(os::descriptor_limit() / 4) {
                 self.callers.pop_first().inspect(|(_, oldest)| self.epoll.remove(oldest));
             }
             return;
@@ -212,7 +213,7 @@ impl Thread {
         if let Err(refusal) = result {
             log::debug!("refused a connection: {refusal}");
             // If it cannot be said, nobody is listening.
-            let _ = Message::Refuse(refusal).send(&socket, &[]);
+            let _ = Message::Refuse(refusal).send(&socket);
             socket.hang_up();
         }
     }

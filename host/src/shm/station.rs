@@ -42,7 +42,23 @@ struct Line {
     socket: Arc<Socket>,
     pidfd: Option<Arc<OwnedFd>>,
     /// The peer's own call, which crossed ours. Closing it early would look like a refusal.
-    rival: Option<Arc<Socket>>,
+    rival: Option<Rival>,
+}
+
+/// A call that is never answered. Its caller may still be waiting, and must not think us dead.
+#[derive(Debug)]
+struct Rival(Arc<Socket>);
+
+impl Drop for Rival {
+    fn drop(&mut self) {
+        say_bye(&self.0);
+    }
+}
+
+fn say_bye(socket: &Socket) {
+    // If it cannot be said, nobody is listening or it has been said.
+    let _ = Message::Bye.send(socket);
+    socket.hang_up();
 }
 
 impl Line {
@@ -50,17 +66,12 @@ impl Line {
         epoll.remove(&self.socket);
         self.pidfd.iter().for_each(|pidfd| epoll.remove(pidfd));
     }
-
-    fn say_bye(&self) {
-        // If it cannot be said, nobody is listening or it has been said.
-        let _ = Message::Bye.send(&self.socket, &[]);
-        self.socket.hang_up();
-    }
 }
 
 /// What the worker gives to every peer, and how it is told of news.
 #[derive(Debug)]
 pub(super) struct Card {
+    pub(super) may_copy: bool,
     pub(super) address: Address,
     pub(super) segment: OwnedFd,
     pub(super) bell: Arc<Bell>,
@@ -74,7 +85,8 @@ impl Card {
         let fds = [self.segment.as_fd(), self.bell.0.as_fd()]
             .into_iter()
             .chain(self.pidfd.iter().map(AsFd::as_fd));
-        message.send(socket, &fds.collect::<Vec<_>>())
+        let may_copy = self.may_copy && socket.peer().is_ok_and(|(pid, _)| pid.is_some());
+        message.send_with(socket, &fds.collect::<Vec<_>>(), may_copy)
     }
 }
 
@@ -144,7 +156,7 @@ impl Station {
         self.by_peer.insert(line.peer, link);
         if let Some(dialled) = self.lines.insert(link, line) {
             dialled.unwatch(&self.epoll);
-            dialled.socket.hang_up();
+            say_bye(&dialled.socket);
         }
     }
 
@@ -186,13 +198,13 @@ impl Station {
         socket: &Arc<Socket>,
         peer: WorkerId,
         known_as: Identity,
-        fds: Vec<OwnedFd>,
+        fds: super::handshake::Enclosure,
     ) -> Result<(), Refusal> {
         // A caller ends its last link before it calls again, so that shows if we look now.
         let earlier = self.by_peer.get(&peer).copied().inspect(|&link| self.listen(link));
         let identity = match earlier.and_then(|link| self.lines.get_mut(&link)) {
             Some(line) if line.phase == Phase::Dialling && self.card.address.worker() < peer => {
-                line.rival = Some(Arc::clone(socket));
+                line.rival = Some(Rival(Arc::clone(socket)));
                 return Ok(());
             }
             Some(line) if line.phase == Phase::Dialling => line.identity,
@@ -262,7 +274,12 @@ impl Station {
         }
     }
 
-    fn open(&mut self, link: Link, known_as: Identity, fds: Vec<OwnedFd>) -> Result<(), Refusal> {
+    fn open(
+        &mut self,
+        link: Link,
+        known_as: Identity,
+        fds: super::handshake::Enclosure,
+    ) -> Result<(), Refusal> {
         let line = self.lines.get_mut(&link).ok_or(Refusal::BadHandshake)?;
         // SAFETY: the two go into one report, and the port keeps the contact until `release`.
         let (contact, inbox) = unsafe { Contact::new(&line.socket, fds) }?;
@@ -275,7 +292,7 @@ impl Station {
 
     pub(super) fn hang_up(&mut self, link: Link) {
         let Some(line) = self.lines.get_mut(&link) else { return };
-        line.say_bye();
+        say_bye(&line.socket);
         line.rival = None;
         if self.by_peer.get(&line.peer) == Some(&link) {
             self.by_peer.remove(&line.peer);
@@ -292,7 +309,7 @@ impl Drop for Station {
     fn drop(&mut self) {
         for line in self.lines.values() {
             line.unwatch(&self.epoll);
-            line.say_bye();
+            say_bye(&line.socket);
         }
     }
 }
