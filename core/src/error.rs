@@ -48,6 +48,9 @@ pub enum Error {
     /// The peer sent something that no Bellwire would.
     #[error("the peer broke the protocol: {0}")]
     Protocol(Violation),
+    /// Only this endpoint has ended, and the peer can be connected again.
+    #[error("the NIC's queue failed: {0}")]
+    Queue(Fault),
 }
 
 /// Why a connection was not made.
@@ -74,6 +77,9 @@ pub enum Refusal {
     /// The other side is not a Bellwire worker, or is broken.
     #[error("the handshake makes no sense")]
     BadHandshake,
+    /// The bytes are cut short, or are for another transport.
+    #[error("not an address of this transport")]
+    BadAddress,
     /// The machine is there, and the port is closed or belongs to something else.
     #[error("nothing listens at that address")]
     NoListener,
@@ -107,6 +113,39 @@ pub enum Violation {
     /// See the message.
     #[error("a frame that no operation is waiting for")]
     Unsolicited,
+}
+
+/// Why a NIC's queue failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    /// A registration ended, or never covered the buffer.
+    #[error("a local key does not allow the access")]
+    LocalAccess,
+    /// The peer's key is wrong, or has been revoked.
+    #[error("a remote key does not allow the access")]
+    RemoteAccess,
+    /// See the message.
+    #[error("the peer's NIC refused a request")]
+    Remote,
+    /// The control plane or the NIC stopped it, perhaps for a request of the peer's.
+    #[error("it was stopped")]
+    Stopped,
+    /// The peer knows the cause.
+    #[error("the other end has failed")]
+    PeerFailed,
+    /// See the message.
+    #[error("the control plane could not connect it")]
+    ControlPlane,
+    /// The transport's figures have the NIC's own code.
+    #[error("the NIC refused a request, or reported nonsense")]
+    Device,
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::Queue(fault)
+    }
 }
 
 impl From<OutOfMemory> for Error {

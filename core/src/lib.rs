@@ -28,7 +28,7 @@ pub mod timer;
 pub mod transport;
 mod view;
 
-pub use error::{Error, Refusal, Violation};
+pub use error::{Error, Fault, Refusal, Violation};
 #[cfg(loom)]
 pub use sync::modelled_barrier;
 pub use view::View;

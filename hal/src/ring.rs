@@ -79,9 +79,11 @@ impl Ring {
         }
     }
 
-    /// The parts of a range before and after the ring's end.
+    /// The start and length of the parts of a range before and after the ring's end. Bytes beyond
+    /// the ring's size are left out.
     #[inline(always)]
-    fn pieces(&self, offset: u32, len: usize) -> [(NonNull<u8>, usize); 2] {
+    #[must_use]
+    pub fn pieces(&self, offset: u32, len: usize) -> [(NonNull<u8>, usize); 2] {
         let first = len.min(self.room(offset));
         let second = len.wrapping_sub(first).min((offset & self.mask) as usize);
         [(self.at(offset), first), (self.start, second)]
@@ -107,6 +109,13 @@ pub struct Window<'a, const N: usize> {
 }
 
 impl<const N: usize> Window<'_, N> {
+    /// The first byte.
+    #[inline(always)]
+    #[must_use]
+    pub fn as_ptr(self) -> NonNull<u8> {
+        self.start
+    }
+
     /// Loads the aligned word that holds `offset`, exactly once.
     #[inline(always)]
     #[must_use]

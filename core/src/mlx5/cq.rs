@@ -102,6 +102,11 @@ impl<B: Board> CompletionQueue<B> {
         self.unreserved
     }
 
+    /// Whether [`poll`](Self::poll) would find nothing.
+    pub fn is_empty(&self) -> bool {
+        self.arrived(self.index).is_none_or(|trailer| trailer.opcode() == INVALID)
+    }
+
     /// Takes the next completion, if there is one, and tells the NIC so.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion<'_>> {

@@ -3,6 +3,7 @@
 use core::slice;
 
 use super::{AddressVector, Remote, Sge};
+use crate::view::{Gather, View};
 
 pub(super) mod opcode {
     pub(crate) const NOP: u8 = 0x00;
@@ -37,6 +38,8 @@ pub enum Fence {
 #[derive(Clone, Copy, Debug)]
 pub struct Payload<'a> {
     pub(super) inline: [&'a [u8]; 2],
+    /// Copied after `inline`.
+    pub(super) viewed: Gather<'a>,
     pub(super) gather: &'a [Sge],
 }
 
@@ -55,7 +58,13 @@ impl<'a> Payload<'a> {
     #[inline(always)]
     #[must_use]
     pub const fn framed(header: &'a [u8], body: &'a [u8]) -> Self {
-        Self { inline: [header, body], gather: &[] }
+        Self { inline: [header, body], viewed: [View::EMPTY; 2], gather: &[] }
+    }
+
+    /// As [`framed`](Self::framed), for a body that is not a slice.
+    #[inline(always)]
+    pub(crate) const fn viewed(header: &'a [u8], body: Gather<'a>) -> Self {
+        Self { viewed: body, ..Self::inline(header) }
     }
 
     /// Memory that the NIC reads at some time before the request completes.
@@ -69,7 +78,7 @@ impl<'a> Payload<'a> {
     #[inline(always)]
     #[must_use]
     pub const fn header_and_gather(header: &'a [u8], list: &'a [Sge]) -> Self {
-        Self { inline: [header, &[]], gather: list }
+        Self { gather: list, ..Self::inline(header) }
     }
 }
 

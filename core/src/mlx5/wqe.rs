@@ -7,7 +7,8 @@ use bellwire_hal::{BlueFlame, Board, Record, Ring};
 
 use super::completion::Qpn;
 use super::request::{SIGNAL, opcode};
-use super::{Capabilities, Descriptor, QueueKind, Request, SetupError};
+use super::{Capabilities, Descriptor, Payload, QueueKind, Request, SetupError};
+use crate::view::{View, gather_to, gathered_len};
 
 /// A request or a receive was refused, and nothing was posted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -245,7 +246,7 @@ impl<B: Board> SendRing<B> {
                 out.put(second.map(u64::to_be));
             }
         }
-        out.put_inline(request.payload.inline, inline_len(request));
+        out.put_inline(&request.payload, inline_len(request));
         for sge in request.payload.gather {
             if sge.is_filled() {
                 out.put(sge.unit());
@@ -281,7 +282,7 @@ fn header_units(request: &Request<'_>) -> u32 {
 #[inline(always)]
 fn inline_len(request: &Request<'_>) -> usize {
     let [header, body] = request.payload.inline;
-    header.len().wrapping_add(body.len())
+    header.len().wrapping_add(body.len()).saturating_add(gathered_len(request.payload.viewed))
 }
 
 /// Inline data follows a length word, and no data gets no segment.
@@ -314,15 +315,28 @@ impl Writer<'_> {
     }
 
     #[inline(always)]
-    fn put_inline(&mut self, [header, body]: [&[u8]; 2], len: usize) {
+    fn put_inline(&mut self, payload: &Payload<'_>, len: usize) {
         if len == 0 {
             return;
         }
+        let [header, body] = payload.inline;
         let at = self.unit << 4;
         self.copy(at, &(len as u32 | 1 << 31).to_be_bytes());
         self.copy(at | 4, header);
         if !body.is_empty() {
             self.copy((at | 4).wrapping_add(header.len() as u32), body);
+        }
+        let viewed_len = gathered_len(payload.viewed);
+        let at = (at | 4).wrapping_add(len.wrapping_sub(viewed_len) as u32);
+        if (at as usize).saturating_add(viewed_len) <= 64 {
+            let first = self.ring.window::<64>(self.start).as_ptr();
+            // SAFETY: the bytes end inside the block, and no view looks at a ring.
+            unsafe { gather_to(payload.viewed, first.add(at as usize).as_ptr()) };
+        } else if viewed_len != 0 {
+            let [first, second] = payload.viewed;
+            let offset = self.start.wrapping_add(at);
+            copy_wrapping(self.ring, offset, first);
+            copy_wrapping(self.ring, offset.wrapping_add(first.len() as u32), second);
         }
         self.unit = self.unit.wrapping_add(inline_units(len) as u32);
     }
@@ -332,5 +346,15 @@ impl Writer<'_> {
         if !self.ring.window::<64>(self.start).write(at as usize, bytes) {
             self.ring.write(self.start.wrapping_add(at), bytes);
         }
+    }
+}
+
+#[inline(never)]
+fn copy_wrapping(ring: &Ring, offset: u32, mut view: View<'_>) {
+    for (start, len) in ring.pieces(offset, view.len()) {
+        let piece;
+        (piece, view) = view.split_at(len);
+        // SAFETY: the piece lies inside the ring, and no view looks at a ring.
+        unsafe { piece.copy_to_raw(start.as_ptr()) };
     }
 }

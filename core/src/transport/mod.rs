@@ -1,10 +1,11 @@
-//! What the protocols need from a way of moving bytes, and the ways that need no device.
+//! What the protocols need from a way of moving bytes, and the ways that need no system.
 //!
 //! A transport has numbered links, each to one peer. Over a link it carries frames, reliably and in
 //! order, and may also let one side fetch a buffer that the other has exposed. What it cannot do it
 //! declines, and the protocols fall back on frames.
 
 mod loopback;
+pub mod mlx5;
 pub mod shm;
 
 use core::ptr::NonNull;

@@ -194,7 +194,7 @@ impl Engine {
     }
 
     /// A failed queue pair flushes the receives that are its own; shared ones stay for others.
-    fn flush_receives(&mut self, slot: usize) -> bool {
+    pub(crate) fn flush_receives(&mut self, slot: usize) -> bool {
         let mut busy = false;
         for _ in 0..BURST {
             let QueuePair { name, state: QpState::Failed, receiver: Some(receiver), .. } =

@@ -30,10 +30,15 @@ pub struct Nic<'f> {
     pub(crate) doorbells: Doorbells,
 }
 
-impl Nic<'_> {
+impl<'f> Nic<'f> {
     /// An address to give a driver as its UAR page, unless doorbells are
     /// [polled](Doorbells::Polled). Nothing is mapped there. Any page-aligned address would do.
     pub const UAR: u64 = 0x1000;
+
+    /// The fabric that it is plugged into.
+    pub fn fabric(&self) -> &'f Fabric {
+        self.fabric
+    }
 
     /// Its place in the order in which NICs were added, from zero.
     pub fn index(&self) -> usize {
@@ -227,9 +232,18 @@ impl Nic<'_> {
         self.with_qp(qp, |engine, slot| engine.qps[slot].state = QpState::Failed)
     }
 
+    /// Stops a queue pair, and flushes at once the receives that it was filling. It stands for
+    /// waiting for an adapter's "last WQE reached".
+    pub fn drain(&self, qp: u32) -> Result<(), Refused> {
+        self.with_qp(qp, |engine, slot| {
+            engine.qps[slot].state = QpState::Failed;
+            while engine.flush_receives(slot) {}
+        })
+    }
+
     /// Drops a queue pair's work without completions, and zeroes its counters. Before it is made
     /// ready again the driver zeroes its own, and purges its completion queues. A shared receive
-    /// that it was filling is lost, unless it was [failed](Self::fail) and flushed first.
+    /// that it was filling is lost, unless it was [drained](Self::drain) first.
     pub fn reset(&self, qp: u32) -> Result<(), Refused> {
         self.with_qp(qp, |engine, slot| {
             engine.end_request(slot);
