@@ -14,12 +14,15 @@ use std::{env, io, mem, panic, thread};
 
 use bellwire::{Settings, Worker};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use rustix::process::{
+    PTracer, Pid, Signal, WaitId, WaitIdOptions, kill_process, set_ptracer, waitid,
+};
 
 use super::Scene;
 
 const ROLE: &str = "BELLWIRE_TEST_ROLE";
 const TRANSPORT: &str = "BELLWIRE_TEST_TRANSPORT";
+const ROOT: &str = "BELLWIRE_TEST_ROOT";
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -30,6 +33,7 @@ extern "C" fn play_role() {
     let Ok(offset) = env::var(ROLE) else { return };
     let result = panic::catch_unwind(|| {
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+        admit_family();
         // SAFETY: `Peer::start` gave the offset of such a function.
         let role: fn(&mut Scene) = unsafe { mem::transmute(locate(offset.parse().unwrap())) };
         role(&mut Scene {
@@ -40,6 +44,15 @@ extern "C" fn play_role() {
         });
     });
     process::exit(result.is_err().into());
+}
+
+/// Lets the test's processes copy this one's memory where Yama would allow only its ancestors to.
+/// Returns the PID of the first of them.
+fn admit_family() -> u32 {
+    let root = env::var(ROOT).map_or(process::id(), |pid| pid.parse().unwrap());
+    // It fails where there is no Yama, or the first is in another PID namespace.
+    let _ = set_ptracer(PTracer::ProcessID(Pid::from_raw(root.cast_signed()).unwrap()));
+    root
 }
 
 /// Where a function lies in the binary, which is the same in every process that runs it.
@@ -101,6 +114,7 @@ impl Peer {
         let child = Command::new("/proc/self/exe")
             .envs(scene.settings.list().map(|setting| (setting.variable, setting.value)))
             .env(ROLE, offset_of(role as *const ()).to_string())
+            .env(ROOT, admit_family().to_string())
             .env(TRANSPORT, scene.transport.name())
             .stdin(OwnedFd::from(theirs))
             .spawn();
