@@ -126,6 +126,11 @@ impl Loader {
         unsafe { Dma::from_address(address, len) }.map_err(|_| ControlError::Exhausted)
     }
 
+    /// Where the NIC has the byte that the CPU has at `address`, for registering it by hand.
+    pub fn device_view(&self, address: u64) -> u64 {
+        self.memory.device(address)
+    }
+
     /// A ring and its record, and the same as the NIC sees them.
     fn describe(
         &mut self,

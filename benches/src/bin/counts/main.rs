@@ -6,6 +6,7 @@
 
 mod meter;
 mod mlx5;
+mod mlx5_transport;
 mod rcache;
 
 use std::process::ExitCode;
@@ -17,6 +18,7 @@ use meter::Case;
 const AREAS: &[&[Case]] = &[
     // One line for each area.
     mlx5::CASES,
+    mlx5_transport::CASES,
     rcache::CASES,
 ];
 

@@ -26,7 +26,11 @@ pub(crate) const CASES: &[Case] = &[
         budget: Some(120),
         run: |meter| hits(meter, MANY, |region| TOP_PAGE - region * 256_001),
     },
-    Case { name: "rcache: hit, 100,000 regions, heap and mmap", budget: None, run: heap_and_mmap },
+    Case {
+        name: "rcache: hit, 100,000 regions, heap and mmap",
+        budget: Some(120),
+        run: heap_and_mmap,
+    },
 ];
 
 const PAGE: usize = 4096;

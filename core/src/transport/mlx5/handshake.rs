@@ -15,10 +15,10 @@ use zerocopy::IntoBytes;
 use super::lanes::{DOOR, post_any};
 use super::links::{Duties, Entry, MAX_LINKS, Need, State};
 use super::wire::{Address, Datagram, word};
-use super::{Control, Mlx5, QKEY};
+use super::{Control, ControlError, Mlx5, QKEY, SetupError};
 use crate::list::NIL;
 use crate::memory::ChunkSource;
-use crate::mlx5::{Payload, Request};
+use crate::mlx5::{self, Payload, Request};
 use crate::transport::{Link, MIN_PAYLOAD_BYTES};
 use crate::{Error, Fault, Refusal};
 
@@ -45,12 +45,17 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         let target = target.map_err(|_| Error::Refused(Refusal::BadAddress))?;
         let (link, entry) = self.links.occupy(peer)?;
         (entry.target, entry.owed) = (target, self.config.window);
-        if target.is_none()
-            && self.lend_lane(link).is_none()
-            && (self.create_lane().is_err() || self.lend_lane(link).is_none())
-        {
-            self.links.vacate(link);
-            return Err(Error::Refused(Refusal::TooManyPeers));
+        if target.is_none() && self.lend_lane(link).is_none() {
+            let made = self.create_lane().inspect_err(|_| self.links.vacate(link));
+            made.map_err(|error| match error {
+                SetupError::OutOfMemory => Error::OutOfMemory,
+                SetupError::Control(ControlError::Exhausted)
+                | SetupError::Queue(mlx5::SetupError::CqTooSmall { .. }) => {
+                    Error::Refused(Refusal::TooManyPeers)
+                }
+                _ => Fault::ControlPlane.into(),
+            })?;
+            self.lend_lane(link);
         }
         self.wait_longer(link);
         Ok(link)

@@ -261,6 +261,10 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         self.last_failure = Some(failure);
         self.fail(link, cause(failure.syndrome));
         self.reset_lane(index);
+        if index == DOOR {
+            // If this fails, the next datagram tries again.
+            self.enable_lane(DOOR);
+        }
     }
 
     /// Stops a lane's queue pair, and takes its loans back. It reposts receives, so it must not be

@@ -1,7 +1,6 @@
 //! mlx5 transports on one fabric of model NICs, as the suites' fixture.
 
 use std::collections::HashMap;
-use std::marker::PhantomData;
 use std::ptr::NonNull;
 
 use bellwire_core::mlx5::Capabilities;
@@ -15,16 +14,13 @@ use bellwire_nic_model::{Address, Cause, Doorbells, Fabric, Faults, Nic, NicConf
 use crate::suite::Fixture;
 use crate::suite::heap::Heap;
 
-/// The kind of link, and how hard a time it has.
-pub(crate) struct Kind<const IS_DC: bool, const IS_HARSH: bool>;
-
 /// Default sizes, and a NIC that grants nothing and never stumbles.
-pub(crate) type Rc = Network<Kind<false, false>>;
-pub(crate) type Dc = Network<Kind<true, false>>;
+pub(crate) type Rc = Network<false, false>;
+pub(crate) type Dc = Network<true, false>;
 /// Queues so small that each runs out, counters about to wrap, memory that is not coherent, all that
 /// a NIC can grant, and every fault that loses nothing.
-pub(crate) type HarshRc = Network<Kind<false, true>>;
-pub(crate) type HarshDc = Network<Kind<true, true>>;
+pub(crate) type HarshRc = Network<false, true>;
+pub(crate) type HarshDc = Network<true, true>;
 
 pub(crate) type Transport = Mlx5<Loader, Heap>;
 
@@ -38,7 +34,7 @@ pub(crate) struct Plan {
     pub(crate) spare_bytes: usize,
 }
 
-pub(crate) struct Network<K> {
+pub(crate) struct Network<const IS_DC: bool, const IS_HARSH: bool> {
     pub(crate) fabric: &'static Fabric,
     pub(crate) plan: Plan,
     pub(crate) nics: Vec<Nic<'static>>,
@@ -47,7 +43,6 @@ pub(crate) struct Network<K> {
     events: HashMap<Vec<u8>, u32>,
     /// What the `'static` references lead to.
     owned: Vec<NonNull<dyn std::any::Any>>,
-    kind: PhantomData<K>,
 }
 
 fn keep<T: 'static>(owned: &mut Vec<NonNull<dyn std::any::Any>>, value: T) -> NonNull<T> {
@@ -56,13 +51,16 @@ fn keep<T: 'static>(owned: &mut Vec<NonNull<dyn std::any::Any>>, value: T) -> No
     pointer
 }
 
-impl<const IS_DC: bool, const IS_HARSH: bool> Network<Kind<IS_DC, IS_HARSH>> {
+impl<const IS_DC: bool, const IS_HARSH: bool> Network<IS_DC, IS_HARSH> {
     pub(crate) fn faults(seed: u64) -> Faults {
         if IS_HARSH { Faults::lossless(seed) } else { Faults::NONE }
     }
 
-    /// A loader on a new NIC.
+    /// A loader on a new NIC, or on the last when there are many.
     pub(crate) fn loader(&mut self) -> Loader {
+        if self.nics.len() == 32 {
+            return self.loader_on(31);
+        }
         let id = self.nics.len() as u8 + 1;
         let ethernet = IS_HARSH && IS_DC;
         let address =
@@ -95,7 +93,7 @@ impl<const IS_DC: bool, const IS_HARSH: bool> Network<Kind<IS_DC, IS_HARSH>> {
     }
 }
 
-impl<const IS_DC: bool, const IS_HARSH: bool> Fixture for Network<Kind<IS_DC, IS_HARSH>> {
+impl<const IS_DC: bool, const IS_HARSH: bool> Fixture for Network<IS_DC, IS_HARSH> {
     type Transport = Transport;
     type Address = Vec<u8>;
 
@@ -119,7 +117,7 @@ impl<const IS_DC: bool, const IS_HARSH: bool> Fixture for Network<Kind<IS_DC, IS
         }
         let plan = Plan { setup, config, max_keys: usize::MAX, spare_bytes: 0 };
         let (nics, heaps, events) = Default::default();
-        Self { fabric, plan, nics, heaps, events, owned, kind: PhantomData }
+        Self { fabric, plan, nics, heaps, events, owned }
     }
 
     fn transport(&mut self) -> (Transport, Vec<u8>) {
@@ -150,7 +148,7 @@ impl<const IS_DC: bool, const IS_HARSH: bool> Fixture for Network<Kind<IS_DC, IS
     }
 }
 
-impl<K> Drop for Network<K> {
+impl<const IS_DC: bool, const IS_HARSH: bool> Drop for Network<IS_DC, IS_HARSH> {
     fn drop(&mut self) {
         // SAFETY: each came from a box, and the transports that referred to it have been dropped.
         self.owned.drain(..).for_each(|owned| drop(unsafe { Box::from_raw(owned.as_ptr()) }));

@@ -1,0 +1,46 @@
+//! The suites over the mlx5 transport on the model NIC, and what only a NIC can do to a link.
+
+mod network;
+mod recovery;
+mod registration;
+mod scale;
+mod setup;
+#[path = "../suite/mod.rs"]
+mod suite;
+
+/// Makes tests for RC and for DC of functions that take `<const IS_DC: bool>`.
+macro_rules! for_both {
+    ($($test:ident,)+) => {
+        mod rc {
+            $(#[test]
+            fn $test() {
+                super::$test::<false>();
+            })+
+        }
+        mod dc {
+            $(#[test]
+            fn $test() {
+                super::$test::<true>();
+            })+
+        }
+    };
+}
+
+use for_both;
+
+macro_rules! suites {
+    ($($module:ident: $fixture:ident,)+) => {$(
+        mod $module {
+            use crate::network::$fixture;
+
+            crate::suite::tests!($fixture: frames, fetches, messages, peers);
+        }
+    )+};
+}
+
+suites! {
+    rc: Rc,
+    dc: Dc,
+    harsh_rc: HarshRc,
+    harsh_dc: HarshDc,
+}
