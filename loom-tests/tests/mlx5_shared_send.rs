@@ -10,14 +10,12 @@
 mod rig;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
 use std::ptr::NonNull;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex};
 
 use bellwire_core::mlx5::*;
 use bellwire_hal::Board;
-use bellwire_loom_tests::Heap;
+use bellwire_loom_tests::{Heap, explore};
 use loom::cell::UnsafeCell;
 use loom::thread;
 use rig::{QPN, Rig, SENT, cqe};
@@ -118,21 +116,6 @@ fn spawn_post(sq: &Queue, poster: u8) -> thread::JoinHandle<Result<Ticket, PostE
     thread::spawn(move || post(&sq, poster))
 }
 
-/// Runs a model and returns every outcome that it reached.
-fn outcomes<T: Ord + Send + 'static>(
-    preemptions: Option<usize>,
-    model: impl Fn() -> T + Send + Sync + 'static,
-) -> Vec<T> {
-    let reached = Arc::new(Mutex::new(BTreeSet::new()));
-    let (mut builder, seen) = (loom::model::Builder::new(), reached.clone());
-    builder.preemption_bound = builder.preemption_bound.or(preemptions);
-    builder.check(move || {
-        let outcome = model();
-        seen.lock().unwrap().insert(outcome);
-    });
-    std::mem::take(&mut *reached.lock().unwrap()).into_iter().collect()
-}
-
 /// Returns the sizes of the batches, once each poster's WQE has been fetched exactly once.
 fn race(posters: u8) -> Vec<usize> {
     let (nic, sq, _cq) = set_up(4, true);
@@ -149,17 +132,17 @@ fn race(posters: u8) -> Vec<usize> {
 
 #[test]
 fn two_posters_are_each_announced_whole_and_once() {
-    assert_eq!(outcomes(None, || race(2)), [vec![1, 1], vec![2]]);
+    explore(None, &[vec![1, 1], vec![2]], || race(2));
 }
 
 #[test]
 fn three_posters_are_each_announced_whole_and_once() {
-    assert_eq!(outcomes(Some(2), || race(3)), [vec![1, 1, 1], vec![1, 2], vec![2, 1], vec![3]]);
+    explore(2, &[vec![1, 1, 1], vec![1, 2], vec![2, 1], vec![3]], || race(3));
 }
 
 #[test]
 fn a_block_is_refilled_only_after_its_completion() {
-    let refilled = outcomes(None, || {
+    explore(None, &[false, true], || {
         let (nic, sq, mut cq) = set_up(1, false);
         let first = post(&sq, 1).unwrap();
         let second = spawn_post(&sq, 3);
@@ -170,12 +153,11 @@ fn a_block_is_refilled_only_after_its_completion() {
         assert!(matches!(second, Ok(_) | Err(PostError::Full)));
         second.is_ok()
     });
-    assert_eq!(refilled, [false, true]);
 }
 
 #[test]
 fn a_made_up_completion_frees_no_block_that_a_poster_is_using() {
-    let accepted = outcomes(None, || {
+    explore(None, &[false, true], || {
         let (nic, sq, mut cq) = set_up(1, false);
         nic.cq.plant(0, cqe(SENT, QPN, START, 0));
         let shared = sq.clone();
@@ -186,5 +168,4 @@ fn a_made_up_completion_frees_no_block_that_a_poster_is_using() {
         post(&sq, 1).unwrap();
         completer.join().unwrap()
     });
-    assert_eq!(accepted, [false, true]);
 }

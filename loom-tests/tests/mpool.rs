@@ -5,14 +5,12 @@
 
 #![cfg(loom)]
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::ptr::NonNull;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use bellwire_core::mpool::{ChunkHook, Config, Element, Pool};
-use bellwire_loom_tests::Heap;
+use bellwire_loom_tests::{Heap, explore};
 use loom::cell::UnsafeCell;
 use loom::sync::Mutex;
 use loom::thread;
@@ -86,24 +84,9 @@ fn audit(pool: &mut TestPool) -> u8 {
     all.iter().map(|element| element[0]).sum()
 }
 
-/// Runs a model, and checks that its schedules reached exactly the `expected` outcomes.
-///
-/// loom remembers only the last access to an atomic, so a returning thread's own load hides an
-/// earlier one by the owner, and loom never tries those two the other way round. A model whose
-/// owner only loads therefore yields first.
-fn explore(expected: &[usize], model: fn() -> usize) {
-    let outcomes = Arc::new(std::sync::Mutex::new(BTreeSet::new()));
-    let seen = outcomes.clone();
-    loom::model(move || {
-        let outcome = model();
-        seen.lock().unwrap().insert(outcome);
-    });
-    assert_eq!(Vec::from_iter(outcomes.lock().unwrap().clone()), expected);
-}
-
 #[test]
 fn the_owner_reuses_what_two_threads_drop() {
-    explore(&[2, 3, 4], || {
+    explore(None, &[2, 3, 4], || {
         let mut pool = pool(2);
         let items = [(); 2].map(|()| Item::take(&mut pool).unwrap());
         let threads = items.map(|item| thread::spawn(move || drop(item.work())));
@@ -115,7 +98,7 @@ fn the_owner_reuses_what_two_threads_drop() {
 
         threads.into_iter().for_each(|thread| thread.join().unwrap());
         assert_eq!(audit(&mut pool), uses);
-        uses.into()
+        uses
     });
 }
 
@@ -127,13 +110,13 @@ fn three_threads_take_and_return_two_elements() {
         item.map(Item::work).is_some().into()
     }
 
-    explore(&[2, 3], || {
+    explore(None, &[2, 3], || {
         let pool = Rc::new(Mutex::new(pool(2)));
         let threads =
             [pool.clone(), pool.clone()].map(|it| thread::spawn(move || take_and_return(&it)));
         let uses = take_and_return(&pool) + threads.map(|it| it.join().unwrap()).iter().sum::<u8>();
         assert_eq!(audit(&mut pool.lock().unwrap()), uses);
-        uses.into()
+        uses
     });
 }
 
@@ -154,7 +137,7 @@ fn a_return_survives_the_top_leaving_and_coming_back() {
 
 #[test]
 fn closing_releases_a_chunk_only_after_its_last_use() {
-    explore(&[0, 1], || {
+    explore(None, &[0, 1], || {
         let mut pool = pool(2);
         let first = Item::take(&mut pool).unwrap();
         let thread = work_and_drop_elsewhere(&mut pool);
