@@ -33,6 +33,9 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
         (rigs[0].sq(&mut cq), rigs[1].rq(&mut cq), rigs[2].srq(&mut cq));
     let (mut sends, mut receives, mut shared) = (VecDeque::new(), VecDeque::new(), BTreeSet::new());
     let buffer = [sge(0x1000, 64, 1)];
+    // A NIC that names the middle of a WQE makes its data pass for a size, which frees the room of
+    // later requests early. It could as well have completed them.
+    let mut is_misled = false;
 
     while !input.is_empty() {
         match input.int_in_range(0..=8)? {
@@ -56,13 +59,14 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
             5 => {
                 sq.reset(&mut cq).unwrap();
                 rq.reset(&mut cq).unwrap();
-                (sends, receives) = Default::default();
+                (sends, receives, is_misled) = Default::default();
             }
             6 => srq.purge(&mut cq, QPN, |slot| assert!(shared.remove(&slot))).unwrap(),
             _ => {
                 let Some(entry) = cq.poll() else { continue };
                 inspect(&entry);
-                if sq.complete(&entry).is_ok() {
+                if let Ok(ticket) = sq.complete(&entry) {
+                    is_misled |= !sends.contains(&ticket);
                     assert!(entry.status().is_ok() || sq.has_failed());
                 }
                 if let Ok(slot) = rq.complete(&entry) {
@@ -75,7 +79,7 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
         }
         while sends.pop_front_if(|ticket| !sq.is_outstanding(*ticket)).is_some() {}
         assert!(sends.iter().all(|&ticket| sq.is_outstanding(ticket)));
-        assert!(usize::from(sq.room()) + sends.len() <= 8);
+        assert!(usize::from(sq.room()) + if is_misled { 0 } else { sends.len() } <= 8);
         assert_eq!(
             (usize::from(rq.room()) + receives.len(), usize::from(srq.room()) + shared.len()),
             (4, 3)
