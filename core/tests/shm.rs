@@ -192,7 +192,7 @@ impl<const IS_CRAMPED: bool> Fixture for Machine<IS_CRAMPED> {
 
     fn transport(&mut self) -> (Self::Transport, usize) {
         let mut geometry = Geometry::default();
-        (geometry.links, geometry.lanes, geometry.exposures) = (16, 4, 32);
+        (geometry.links, geometry.lanes, geometry.exposures) = (64, 4, 32);
         (geometry.shared_slots, geometry.has_barrier) = (64, !IS_CRAMPED);
         if IS_CRAMPED {
             (geometry.payload_bytes, geometry.shared_slots, geometry.lanes) = (1088, 4, 1);
@@ -227,11 +227,11 @@ impl<const IS_CRAMPED: bool> Fixture for Machine<IS_CRAMPED> {
 mod roomy {
     use super::Machine;
 
-    crate::suite::tests!(Machine<false>: frames, fetches, messages, peers);
+    crate::suite::tests!(Machine<false>: frames, fetches, messages, peers, chaos);
 }
 
 mod cramped {
     use super::Machine;
 
-    crate::suite::tests!(Machine<true>: frames, messages, peers);
+    crate::suite::tests!(Machine<true>: frames, messages, peers, chaos);
 }

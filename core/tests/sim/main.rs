@@ -1,7 +1,7 @@
 //! Many workers in one thread, over a hostile network and a virtual clock, beside a plain model.
 //!
 //! `BELLWIRE_TEST_SEED=7 cargo test -p bellwire-core --test sim` replays one seed, and
-//! `BELLWIRE_TEST_SEEDS=10000` runs that many of each scenario.
+//! `BELLWIRE_TEST_SEEDS=1000` runs that many of each scenario.
 //!
 //! To add a kind of operation:
 //!
@@ -19,6 +19,8 @@ mod buffer;
 mod common;
 mod model;
 mod net;
+#[path = "../common/seeds.rs"]
+mod seeds;
 mod trace;
 mod user;
 mod world;
@@ -166,19 +168,7 @@ impl World {
     }
 }
 
-/// Prints the way to replay a run that panics.
-struct Replay(u64);
-
-impl Drop for Replay {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("replay with BELLWIRE_TEST_SEED={}", self.0);
-        }
-    }
-}
-
 fn run_seed(scenario: Scenario, seed: u64) -> Counts {
-    let _replay = Replay(seed);
     let mut rng = Rng::with_seed(seed);
     let workers = rng.usize(scenario.workers.0..=scenario.workers.1);
     let mut world = World::new(rng.fork(), workers);
@@ -195,23 +185,16 @@ fn run_seed(scenario: Scenario, seed: u64) -> Counts {
     world.counts
 }
 
-fn setting(name: &str) -> Option<u64> {
-    let value = std::env::var(name).ok()?;
-    Some(value.trim().parse().unwrap_or_else(|_| panic!("{name}={value} is not a number")))
-}
-
 /// Runs the seeds. The usual number of them must reach everything in `reached`.
 fn run(scenario: Scenario, reached: &[&str]) {
-    let count = setting("BELLWIRE_TEST_SEEDS").unwrap_or(scenario.seeds);
-    let only = setting("BELLWIRE_TEST_SEED");
     let mut total = Counts::new();
-    for seed in only.map_or(1..=count, |seed| seed..=seed) {
+    let is_usual = seeds::for_each(scenario.seeds, |seed| {
         for (what, count) in run_seed(scenario, seed) {
             *total.entry(what).or_default() += count;
         }
-    }
+    });
     println!("{total:#?}");
-    for what in reached.iter().filter(|_| only.is_none() && count >= scenario.seeds) {
+    for what in reached.iter().filter(|_| is_usual) {
         assert!(total.get(what).is_some_and(|&count| count != 0), "never reached: {what}");
     }
 }

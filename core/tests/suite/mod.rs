@@ -9,12 +9,13 @@
 //! suite::tests!(Sockets: frames, peers, messages);
 //! ```
 //!
-//! | group      | needs                  | checks                                      |
-//! |------------|------------------------|---------------------------------------------|
-//! | `frames`   |                        | the `Transport` contract on one link        |
-//! | `fetches`  | `expose` and `get`     | its part about exposed buffers              |
-//! | `messages` |                        | tagged and active messages, and credits     |
+//! | group      | needs                  | checks                                        |
+//! |------------|------------------------|-----------------------------------------------|
+//! | `frames`   |                        | the `Transport` contract on one link          |
+//! | `fetches`  | `expose` and `get`     | its part about exposed buffers                |
+//! | `messages` |                        | tagged and active messages, and credits       |
 //! | `peers`    | links to other workers | connecting, closing and dying, on both levels |
+//! | `chaos`    | links to other workers | all of that at once, from seeds               |
 
 #![allow(dead_code, reason = "each test binary uses a different part")]
 #![allow(clippy::duplicate_mod, reason = "the suite stands alone, in any crate")]
@@ -23,6 +24,7 @@ pub(crate) mod active;
 pub(crate) mod bench;
 #[path = "../common/buffer.rs"]
 pub(crate) mod buffer;
+pub(crate) mod chaos;
 pub(crate) mod credits;
 pub(crate) mod failures;
 pub(crate) mod fetches;
@@ -31,6 +33,8 @@ pub(crate) mod frames;
 pub(crate) mod heap;
 pub(crate) mod links;
 pub(crate) mod rig;
+#[path = "../common/seeds.rs"]
+mod seeds;
 pub(crate) mod tags;
 mod time;
 
@@ -164,6 +168,9 @@ macro_rules! tests {
             a_transfer_cut_at_any_point_ends_on_both_sides,
             handles_go_stale_when_a_peer_comes_back,
         );
+    };
+    (@chaos $fixture:ty) => {
+        $crate::suite::tests!(@each $fixture, chaos: what_is_sent_arrives_in_order,);
     };
     (@each $fixture:ty, $file:ident: $($test:ident,)+) => {
         $crate::suite::tests!(@each $fixture, $file = $file: $($test,)+);
