@@ -124,6 +124,12 @@ impl<S: ChunkSource> Arbiter<S> {
         self.queues.at(queue).map_or(0, |queue| queue.len)
     }
 
+    /// Whether `element` is in a queue.
+    #[inline]
+    pub fn contains(&self, element: u32) -> bool {
+        self.links.at(element).is_some_and(|link| link.queue != NIL)
+    }
+
     /// Appends `element` to `queue`, which joins the rotation unless it is descheduled.
     ///
     /// # Errors

@@ -12,6 +12,39 @@ pub enum Error {
     /// The peer has seen nothing of the operation.
     #[error("the operation was cancelled")]
     Cancelled,
+    /// The peer may have seen all of it, part of it or none, and a buffer may be partly written.
+    #[error("the operation was cancelled after it had begun")]
+    CancelledMidway,
+    /// The peer has seen nothing of the operation.
+    #[error("the operation timed out")]
+    TimedOut,
+    /// As for [`CancelledMidway`](Self::CancelledMidway).
+    #[error("the operation timed out after it had begun")]
+    TimedOutMidway,
+    /// Its send was interrupted or failed. The buffer may be partly written.
+    #[error("the sender withdrew the message")]
+    Withdrawn,
+    /// A `Pack` or an `Unpack` said so, or packed nothing or too much.
+    #[error("the datatype could not pack or unpack the message")]
+    Datatype,
+    /// No frame can describe that much.
+    #[error("a length or an offset reaches 64 PiB")]
+    TooLong,
+    /// It has been revoked, or the peer never gave it out.
+    #[error("the region's key is stale")]
+    StaleKey,
+    /// Nothing was read or written.
+    #[error("the range is out of bounds")]
+    OutOfBounds,
+    /// Nothing was read or written.
+    #[error("the region's rights do not allow the operation")]
+    AccessDenied,
+    /// Nothing was read or written.
+    #[error("the word is not aligned to its width")]
+    Misaligned,
+    /// The region's atomics run on a device that is out of reach, or its CPU lacks that width.
+    #[error("no path to the region supports the operation")]
+    Unsupported,
     /// Part of the sender's or the receiver's buffer could not be accessed. Both sides are told.
     #[error("a buffer is not wholly accessible")]
     BadBuffer,

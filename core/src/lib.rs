@@ -15,6 +15,7 @@
 
 pub mod arbiter;
 mod array;
+pub mod datatype;
 mod error;
 mod list;
 pub mod memory;
@@ -22,6 +23,7 @@ pub mod mlx5;
 pub mod mpool;
 pub mod proto;
 pub mod rcache;
+pub mod region;
 pub mod ring;
 mod sync;
 pub mod timer;

@@ -8,10 +8,12 @@ mod shadow;
 
 pub(crate) use core::sync::atomic::Ordering;
 #[cfg(not(loom))]
-pub(crate) use core::sync::atomic::{AtomicPtr, AtomicU32, fence};
+pub(crate) use core::sync::atomic::{AtomicPtr, AtomicU32, compiler_fence, fence};
 
+#[cfg(not(loom))]
+pub(crate) use core::hint::spin_loop;
 #[cfg(loom)]
-pub(crate) use loom::cell::UnsafeCell;
+pub(crate) use loom::{cell::UnsafeCell, hint::spin_loop};
 #[cfg(loom)]
 pub use modelled::modelled_barrier;
 #[cfg(loom)]

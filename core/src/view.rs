@@ -101,8 +101,38 @@ impl<'a> View<'a> {
                 0 => {}
                 17..=32 => self.copy_ends::<16>(out),
                 4..=7 => self.copy_ends::<4>(out),
+                2..=3 => self.copy_ends::<2>(out),
+                1 => self.copy_ends::<1>(out),
                 len => out.copy_from_nonoverlapping(self.start, len),
             }
+        }
+    }
+
+    /// Copies every byte where others may be watching. A single word moves in one load and one
+    /// store, so it is neither torn nor written again after its reader has changed it.
+    ///
+    /// # Safety
+    ///
+    /// `out` has room for them.
+    #[inline(always)]
+    pub(crate) unsafe fn publish_to(self, out: *mut u8) {
+        // SAFETY: each arm touches only the first `len` bytes on both sides, at any alignment.
+        unsafe {
+            match self.len {
+                8 => self.copy_word::<u64>(out),
+                4 => self.copy_word::<u32>(out),
+                2 => self.copy_word::<u16>(out),
+                1 => self.copy_word::<u8>(out),
+                len => out.copy_from(self.start, len),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn copy_word<T>(self, out: *mut u8) {
+        // SAFETY: the caller has a `T` on both sides, and `Packed` is unaligned.
+        unsafe {
+            out.cast::<Packed<T>>().write_volatile(self.start.cast::<Packed<T>>().read_volatile())
         }
     }
 

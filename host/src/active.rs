@@ -1,7 +1,9 @@
 //! Active messages.
 
+use bellwire_core::proto::SendBuffer;
 use zerocopy::IntoBytes;
 
+use crate::request::Started;
 use crate::transports::Host;
 use crate::worker::PROGRESS_BUDGET;
 use crate::{Claimed, Endpoint, Envelope, Kept, Payload, Plain, Request, Result, View, Worker};
@@ -57,8 +59,8 @@ impl Active<'_> {
         self.message.header()
     }
 
-    /// The payload. It is here if it is no longer than 8 KiB together with the header, and
-    /// otherwise waits at the sender for a [`claim`](Self::claim).
+    /// The payload. It is here if it is no longer than 8 KiB (64 KiB over TCP) together with the
+    /// header, and otherwise waits at the sender for a [`claim`](Self::claim).
     #[inline]
     pub fn payload(&self) -> Option<View<'_>> {
         self.message.payload()
@@ -101,9 +103,36 @@ impl Worker {
         header: &[u8],
         payload: &[T],
     ) -> Result<()> {
+        if self.try_send_active(peer, id, header, payload) {
+            return Ok(());
+        }
         self.send_borrowed(payload.as_bytes(), |worker, buffer| {
-            worker.engine.send_active(peer, id, header, buffer)
+            worker.begin_send_active(peer, id, header, buffer)
         })
+    }
+
+    /// Does a [`send_active`](Self::send_active) if it can end at once, and returns whether it did.
+    #[inline(always)]
+    #[must_use]
+    pub fn try_send_active<T: Plain>(
+        &mut self,
+        peer: Endpoint,
+        id: u16,
+        header: &[u8],
+        payload: &[T],
+    ) -> bool {
+        self.engine.try_send_active(peer, id, header, payload.as_bytes().into())
+    }
+
+    #[inline(never)]
+    fn begin_send_active(
+        &mut self,
+        peer: Endpoint,
+        id: u16,
+        header: &[u8],
+        buffer: SendBuffer,
+    ) -> Started {
+        self.engine.send_active(peer, id, header, buffer)
     }
 
     /// Starts a [`send_active`](Self::send_active) without waiting.
@@ -115,17 +144,24 @@ impl Worker {
         header: &[u8],
         payload: B,
     ) -> Request<B> {
+        if self.try_send_active(peer, id, header, payload.bytes()) {
+            return self.sent(payload);
+        }
         self.send_owned(payload, |worker, buffer| {
-            worker.engine.send_active(peer, id, header, buffer)
+            worker.begin_send_active(peer, id, header, buffer)
         })
     }
 
     /// Waits for the next active message from any peer. To notice failures or a deadline meanwhile,
     /// use [`try_recv_active`](Self::try_recv_active) with [`wait_for_event`](Self::wait_for_event).
-    #[inline]
+    ///
+    /// # Panics
+    ///
+    /// If the worker was inherited through `fork`, since no message can come then.
+    #[inline(always)]
     pub fn recv_active(&mut self) -> Active<'_> {
-        self.block_on(None, |worker| worker.engine.has_active().then_some(()));
-        self.take_active().expect("one has arrived")
+        self.wait_for_active();
+        self.take_active().expect("the worker was inherited through fork")
     }
 
     /// Makes some progress, and returns the next active message if there is one.
@@ -133,6 +169,15 @@ impl Worker {
     pub fn try_recv_active(&mut self) -> Option<Active<'_>> {
         (0..PROGRESS_BUDGET).find(|_| self.engine.has_active() || !self.step());
         self.take_active()
+    }
+
+    #[inline(never)]
+    fn wait_for_active(&mut self) {
+        self.block_with::<true, _>(
+            None,
+            #[inline(always)]
+            |worker| worker.engine.has_active().then_some(()),
+        );
     }
 
     #[inline(always)]

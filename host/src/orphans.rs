@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bellwire_core::proto::{MessageId, RequestId};
 
 use crate::os::Bell;
+use crate::os::fork::PerProcess;
 use crate::transports::Engine;
 
 pub(crate) enum Orphan {
@@ -26,9 +27,9 @@ struct Doorstep {
 }
 
 fn doorsteps() -> MutexGuard<'static, BTreeMap<u64, Doorstep>> {
-    static DOORSTEPS: Mutex<BTreeMap<u64, Doorstep>> = Mutex::new(BTreeMap::new());
+    static DOORSTEPS: PerProcess<Mutex<BTreeMap<u64, Doorstep>>> = PerProcess::new();
     // Nothing that runs under it leaves a change half made.
-    DOORSTEPS.lock().unwrap_or_else(PoisonError::into_inner)
+    DOORSTEPS.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Hands an orphan to its worker, or drops it if the worker is gone and so is done with it.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::mem;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use bellwire_core::proto::{Completion, RecvBuffer, RequestId, SendBuffer};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::orphans::{self, Orphan};
-use crate::worker::without_unwinding;
+use crate::worker::NoUnwinding;
 use crate::{Cause, Envelope, Error, Result, Worker};
 
 /// A type that messages can be made of: it has no padding, and any bytes are a valid value.
@@ -122,11 +123,12 @@ pub type RecvRequest<T> = Request<Vec<T>, Envelope>;
 impl<B: Send + 'static, T: Outcome> Drop for Request<B, T> {
     #[inline(always)]
     fn drop(&mut self) {
+        #[cold]
+        fn abandon<B: Send + 'static>(worker: u64, id: RequestId, buffer: B, is_cancelled: bool) {
+            orphans::abandon(worker, Orphan::Request(id, Box::new(buffer), is_cancelled));
+        }
         if let (Ok(Some(id)), Some(buffer)) = (self.started, self.buffer.take()) {
-            orphans::abandon(
-                self.worker,
-                Orphan::Request(id, Box::new(buffer), T::AT_ONCE.is_none()),
-            );
+            abandon(self.worker, id, buffer, T::AT_ONCE.is_none());
         }
     }
 }
@@ -150,7 +152,9 @@ impl Worker {
     ) -> (Result<T>, B) {
         self.id_of(&request);
         let result = self.finish(request.started);
-        (result, request.buffer.take().expect("only `wait` takes the buffer"))
+        let buffer = request.buffer.take().expect("only `wait` takes the buffer");
+        mem::forget(request);
+        (result, buffer)
     }
 
     /// Makes some progress, and returns whether the operation has ended, so that
@@ -185,20 +189,29 @@ impl Worker {
 
     #[inline(always)]
     fn finish<T: Outcome>(&mut self, started: Started) -> Result<T> {
-        let Some(id) = started? else { return T::AT_ONCE.ok_or(Cause::StaleHandle.into()) };
-        match self.engine.take(id).or_else(|| self.complete(id)) {
+        let completion = match (started, T::AT_ONCE) {
+            (Ok(Some(id)), _) => self.wait_for(id),
+            (Ok(None), Some(outcome)) => return Ok(outcome),
+            (Ok(None), None) => None,
+            (Err(cause), _) => return Err(Error::Failed(cause)),
+        };
+        match completion {
             Some(Completion { envelope, result: Ok(()), .. }) => Ok(T::from_envelope(envelope)),
             Some(Completion { envelope, result: Err(Cause::Truncated), .. }) => {
                 Err(Error::Truncated(envelope))
             }
-            Some(Completion { result: Err(cause), .. }) => Err(cause.into()),
-            None => Err(Cause::StaleHandle.into()),
+            Some(Completion { result: Err(cause), .. }) => Err(Error::Failed(cause)),
+            None => Err(Error::Failed(Cause::Forked)),
         }
     }
 
-    #[inline]
-    fn complete(&mut self, id: RequestId) -> Option<Completion> {
-        self.block_on(None, |worker| worker.engine.take(id))
+    #[inline(never)]
+    fn wait_for(&mut self, id: RequestId) -> Option<Completion> {
+        self.block_with::<true, _>(
+            None,
+            #[inline(always)]
+            |worker| worker.engine.take(id),
+        )
     }
 
     /// Runs a send from borrowed memory to its end.
@@ -208,12 +221,10 @@ impl Worker {
         bytes: &[u8],
         start: impl FnOnce(&mut Self, SendBuffer) -> Started,
     ) -> Result<()> {
+        let guard = NoUnwinding;
         // SAFETY: the borrow lasts until this returns, which is not before the operation has ended.
-        let buffer = unsafe { SendBuffer::from_raw(bytes.into()) };
-        without_unwinding(|| {
-            let started = start(self, buffer);
-            self.finish(started)
-        })
+        let started = start(self, unsafe { SendBuffer::from_raw(bytes.into()) });
+        guard.end(self.finish(started))
     }
 
     /// Runs a receive into borrowed memory to its end.
@@ -227,12 +238,16 @@ impl Worker {
         bytes: NonNull<[u8]>,
         start: impl FnOnce(&mut Self, RecvBuffer) -> Result<RequestId, Cause>,
     ) -> Result<Envelope> {
+        let guard = NoUnwinding;
         // SAFETY: this does not return before the operation has ended.
-        let buffer = unsafe { RecvBuffer::from_raw(bytes) };
-        without_unwinding(|| {
-            let started = start(self, buffer).map(Some);
-            self.finish(started)
-        })
+        let started = start(self, unsafe { RecvBuffer::from_raw(bytes) });
+        guard.end(self.finish(started.map(Some)))
+    }
+
+    /// The request of a send that has ended already.
+    #[inline(always)]
+    pub(crate) fn sent<B: Payload>(&mut self, payload: B) -> Request<B> {
+        self.send_owned(payload, |_, _| Ok(None))
     }
 
     /// Starts a send that owns its payload.

@@ -172,6 +172,16 @@ impl Worker {
     pub(crate) fn block_on<T>(
         &mut self,
         timeout: Option<Duration>,
+        ready: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<T> {
+        self.block_with::<false, T>(timeout, ready)
+    }
+
+    /// [`block_on`](Self::block_on), with its own copy of the receive path if it `IS_HOT`.
+    #[inline(always)]
+    pub(crate) fn block_with<const IS_HOT: bool, T>(
+        &mut self,
+        timeout: Option<Duration>,
         mut ready: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
         let mut wait = Wait::new(timeout, false);
@@ -180,12 +190,15 @@ impl Worker {
             if let Some(value) = ready(self) {
                 return Some(value);
             }
+            if if IS_HOT { self.step_inline() } else { self.step() } {
+                wait.idle_since_ns = None;
+                if timeout.is_none() {
+                    continue;
+                }
+            }
             polls = polls.wrapping_add(1);
             if polls.is_multiple_of(POLLS_PER_LOOK) && !self.rest(&mut wait) {
-                return None;
-            }
-            if self.step() {
-                wait.idle_since_ns = None;
+                return ready(self);
             }
         }
     }

@@ -3,10 +3,11 @@
 use std::mem;
 use std::ptr::NonNull;
 
-use bellwire_core::proto::MessageId;
+use bellwire_core::proto::{MessageId, SendBuffer};
 use zerocopy::IntoBytes;
 
 use crate::orphans::{self, Orphan};
+use crate::request::Started;
 use crate::{
     Cause, Endpoint, Envelope, Filter, Payload, Plain, RecvRequest, Request, Result, Worker,
 };
@@ -55,9 +56,31 @@ impl Worker {
     /// # Errors
     ///
     /// Why the endpoint has ended.
-    #[inline]
+    #[inline(always)]
     pub fn send<T: Plain>(&mut self, peer: Endpoint, tag: u64, data: &[T]) -> Result<()> {
-        self.send_borrowed(data.as_bytes(), |worker, buffer| worker.engine.send(peer, tag, buffer))
+        if self.try_send(peer, tag, data) {
+            return Ok(());
+        }
+        self.send_borrowed(data.as_bytes(), |worker, buffer| worker.begin_send(peer, tag, buffer))
+    }
+
+    /// Does a [`send`](Self::send) if it can end at once, and returns whether it did. Otherwise
+    /// nothing is sent: the message is long, the way is not clear, or the endpoint has ended.
+    #[inline(always)]
+    #[must_use]
+    pub fn try_send<T: Plain>(&mut self, peer: Endpoint, tag: u64, data: &[T]) -> bool {
+        self.try_send_bytes(peer, tag, data.as_bytes())
+    }
+
+    /// The one copy of the send path in a program.
+    #[inline(never)]
+    fn try_send_bytes(&mut self, peer: Endpoint, tag: u64, bytes: &[u8]) -> bool {
+        self.engine.try_send(peer, tag, bytes.into())
+    }
+
+    #[inline(never)]
+    fn begin_send(&mut self, peer: Endpoint, tag: u64, buffer: SendBuffer) -> Started {
+        self.engine.send(peer, tag, buffer)
     }
 
     /// Sends a tagged message, and waits until a receive has matched it.
@@ -72,9 +95,12 @@ impl Worker {
     }
 
     /// Starts a [`send`](Self::send) without waiting.
-    #[inline]
+    #[inline(always)]
     pub fn start_send<B: Payload>(&mut self, peer: Endpoint, tag: u64, data: B) -> Request<B> {
-        self.send_owned(data, |worker, buffer| worker.engine.send(peer, tag, buffer))
+        if self.try_send(peer, tag, data.bytes()) {
+            return self.sent(data);
+        }
+        self.send_owned(data, |worker, buffer| worker.begin_send(peer, tag, buffer))
     }
 
     /// Starts a [`send_sync`](Self::send_sync) without waiting.
@@ -98,9 +124,11 @@ impl Worker {
         let filter = filter.into();
         // SAFETY: the buffer is borrowed exclusively, and any bytes are a valid `T`.
         unsafe {
-            self.recv_borrowed(buffer.as_mut_bytes().into(), |worker, buffer| {
-                worker.engine.recv(filter, buffer)
-            })
+            self.recv_borrowed(
+                buffer.as_mut_bytes().into(),
+                #[inline(always)]
+                |worker, buffer| worker.engine.recv(filter, buffer),
+            )
         }
     }
 
@@ -125,14 +153,18 @@ impl Worker {
 
     /// Starts a [`recv`](Self::recv) without waiting. The vector's length is the room there is, and
     /// does not change.
-    #[inline]
+    #[inline(always)]
     pub fn start_recv<T: Plain>(
         &mut self,
         filter: impl Into<Filter>,
         buffer: Vec<T>,
     ) -> RecvRequest<T> {
         let filter = filter.into();
-        self.recv_owned(buffer, |worker, buffer| worker.engine.recv(filter, buffer))
+        self.recv_owned(
+            buffer,
+            #[inline(always)]
+            |worker, buffer| worker.engine.recv(filter, buffer),
+        )
     }
 
     /// Waits until a message that `filter` accepts is there to be received, and leaves it there.

@@ -6,7 +6,7 @@ use bellwire_core::View;
 use bellwire_core::proto::Platform;
 use bellwire_core::transport::shm::Shm;
 use bellwire_core::transport::{
-    Event, Full, Gather, GetError, Header, Key, Link, Loopback, Transport,
+    Event, Full, Gather, GetError, Glance, Header, Key, Link, Loopback, Transport,
 };
 
 use crate::address::WorkerId;
@@ -99,6 +99,22 @@ unsafe impl Transport for Transports {
     }
 
     #[inline(always)]
+    fn send_short(&mut self, link: Link, header: Header, payload: View<'_>) -> bool {
+        // A link that is another transport's has no outbox there.
+        let Some(shm) = &mut self.shm else { return false };
+        shm.send_short(link, header, payload)
+    }
+
+    #[inline(always)]
+    fn glance(&mut self) -> Glance<'_> {
+        let Some(shm) = &mut self.shm else { return Glance::Unsure };
+        match shm.glance() {
+            Glance::Nothing if !self.loopback.is_quiet() => Glance::Unsure,
+            glance => glance,
+        }
+    }
+
+    #[inline(always)]
     fn poll(&mut self) -> Option<Event<'_>> {
         if self.loopback.is_in_use() { self.poll_both() } else { self.shm.as_mut()?.poll() }
     }
@@ -122,6 +138,14 @@ unsafe impl Transport for Transports {
 
     fn withdraw(&mut self, link: Link, key: Key) {
         on_link!(self.withdraw(link, key) else ());
+    }
+
+    fn revoke(&mut self, link: Link, key: Key) -> bool {
+        on_link!(self.revoke(link, key) else true)
+    }
+
+    fn stop_get(&mut self, link: Link, token: u32) {
+        on_link!(self.stop_get(link, token) else ());
     }
 
     unsafe fn get(

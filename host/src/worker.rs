@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bellwire_core::proto::{Config, Progress};
 
+use crate::links::Links;
 use crate::orphans::Orphanage;
 use crate::os::{Monotonic, Pages};
 use crate::shm::{Port, Service};
@@ -45,8 +46,10 @@ impl Worker {
         let sleeper =
             Sleeper::new(settings.spin).map_err(Error::system("create a worker's descriptor"))?;
         let pages = Pages::default();
-        let shm = service
-            .map(|service| Port::open(service, settings, &address, sleeper.bell(), pages.clone()));
+        let links = Links::new(address.worker(), settings.max_peers);
+        let shm = service.map(|service| {
+            Port::open(service, settings, &address, sleeper.bell(), &links, pages.clone())
+        });
         let itself =
             settings.transports.contains(TransportKind::Loopback).then(|| address.worker());
         let transports = Transports::new(pages.clone(), itself, shm.transpose()?);
@@ -110,22 +113,26 @@ impl Worker {
     }
 
     /// Moves messages for a bounded time, and returns whether there was anything to do.
-    #[inline]
+    #[inline(never)]
     pub fn progress(&mut self) -> bool {
-        (0..PROGRESS_BUDGET).take_while(|_| self.step()).count() != 0
+        let mut events = 0;
+        while events < PROGRESS_BUDGET && self.step_inline() {
+            events += 1;
+        }
+        events != 0
     }
 
     /// Handles one event, and returns whether there was one.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn step(&mut self) -> bool {
-        // A dropped receive is cancelled before any message can meet it.
-        self.orphanage.tend(&mut self.engine);
-        self.poll()
+        self.step_inline()
     }
 
-    /// The one copy of the engine's receive path in a program.
-    #[inline(never)]
-    fn poll(&mut self) -> bool {
+    /// [`step`](Self::step), for the few loops that are worth a copy of the receive path.
+    #[inline(always)]
+    pub(crate) fn step_inline(&mut self) -> bool {
+        // A dropped receive is cancelled before any message can meet it.
+        self.orphanage.tend(&mut self.engine);
         match self.engine.poll() {
             Progress::Idle => return false,
             Progress::Failed(peer, cause) => self.note_failure(peer, cause),
@@ -148,8 +155,8 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         let shut_down = |worker: &mut Self| worker.engine.shut_down().then_some(());
-        let is_quiet =
-            without_unwinding(|| self.block_on(Some(DROP_PATIENCE), shut_down)).is_some();
+        let guard = NoUnwinding;
+        let is_quiet = guard.end(self.block_on(Some(DROP_PATIENCE), shut_down)).is_some();
         self.orphanage.close(!is_quiet);
         if !is_quiet {
             log::warn!(
@@ -159,20 +166,22 @@ impl Drop for Worker {
     }
 }
 
-/// Runs code during which a peer may use memory that unwinding would free. Only a logger can panic
-/// there, and that aborts the process.
-#[inline(always)]
-pub(crate) fn without_unwinding<T>(body: impl FnOnce() -> T) -> T {
-    struct Abort;
-    impl Drop for Abort {
-        fn drop(&mut self) {
-            std::process::abort();
-        }
+/// Held while a peer may use memory that unwinding would free. Only a logger can panic there, and
+/// that aborts the process.
+pub(crate) struct NoUnwinding;
+
+impl NoUnwinding {
+    #[inline(always)]
+    pub(crate) fn end<T>(self, value: T) -> T {
+        std::mem::forget(self);
+        value
     }
-    let abort = Abort;
-    let value = body();
-    std::mem::forget(abort);
-    value
+}
+
+impl Drop for NoUnwinding {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
 }
 
 impl fmt::Debug for Worker {

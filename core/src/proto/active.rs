@@ -3,7 +3,7 @@
 use super::message::Shelf;
 use super::request::State;
 use super::wire::{Frame, MAX_HEADER_BYTES, Offer};
-use super::{EndpointId, Envelope, MessageId, Platform, RequestId, SendBuffer, Worker};
+use super::{Channel, EndpointId, Envelope, MessageId, Platform, RequestId, SendBuffer, Worker};
 use crate::list::List;
 use crate::mpool::Element;
 use crate::{Error, View, Violation};
@@ -152,19 +152,41 @@ impl<P: Platform> Worker<P> {
         header: &[u8],
         payload: SendBuffer,
     ) -> Result<Option<RequestId>, Error> {
+        if payload.bytes().is_some_and(|bytes| self.try_send_active(peer, id, header, bytes)) {
+            return Ok(None);
+        }
         if header.len() > MAX_HEADER_BYTES {
             return Err(Error::HeaderTooLong);
         }
-        let frame = Frame::Active { header_len: header.len(), id };
-        if self.send_at_once(
-            peer,
-            |endpoint| endpoint.payload_bytes,
-            frame,
-            [header.into(), payload.0],
-        ) {
-            return Ok(None);
-        }
-        self.queue_send(State::Active, peer, id.into(), header, payload)
+        self.queue_send((State::Active, Channel::USER), peer, id.into(), header, payload)
+    }
+
+    /// Does a [`send_active`](Self::send_active) if it can end in this call, and returns whether it
+    /// did.
+    #[inline(always)]
+    pub fn try_send_active(
+        &mut self,
+        peer: EndpointId,
+        id: u16,
+        header: &[u8],
+        payload: View<'_>,
+    ) -> bool {
+        let bare = Frame::Active { header_len: 0, id }.header();
+        (header.is_empty() && self.send_short(peer, bare, payload))
+            || self.send_whole_active(peer, id, header, payload)
+    }
+
+    #[inline(never)]
+    fn send_whole_active(
+        &mut self,
+        peer: EndpointId,
+        id: u16,
+        header: &[u8],
+        payload: View<'_>,
+    ) -> bool {
+        let frame = Frame::Active { header_len: header.len(), id }.header();
+        header.len() <= MAX_HEADER_BYTES
+            && self.send_at_once(peer, |it| it.payload_bytes, frame, [header.into(), payload])
     }
 
     /// Whether an active message has arrived. Asking in vain counts as waiting for one.
@@ -228,9 +250,9 @@ impl<P: Platform> Worker<P> {
         id: u16,
         header_len: usize,
         bytes: View<'static>,
-    ) -> Result<(), Error> {
+    ) -> Result<(), Violation> {
         if header_len > bytes.len().min(MAX_HEADER_BYTES) {
-            return Err(Violation::BadLength.into());
+            return Err(Violation::BadLength);
         }
         let (header, payload) = bytes.split_at(header_len);
         let envelope = Envelope { peer, tag: id.into(), len: payload.len() };

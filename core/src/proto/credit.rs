@@ -9,12 +9,13 @@
 use core::mem;
 
 use super::message::SMALL_BYTES;
+use super::outgoing::send_words;
 use super::wire::{FIRST_CREDIT, Frame, MAX_EAGER_BYTES};
 use super::{Config, Platform, Worker};
+use crate::Violation;
 use crate::memory::ChunkSource;
 use crate::timer::Wheel;
-use crate::transport::{Link, Transport};
-use crate::{View, Violation};
+use crate::transport::Link;
 use bellwire_hal::Clock;
 
 /// What a starved sender gets every [`SLOW_GRANT_NS`] from a receiver that is waiting.
@@ -22,7 +23,7 @@ const SLOW_GRANT: Credit = Credit { messages: 256, bytes: MAX_EAGER_BYTES as u32
 const SLOW_GRANT_NS: u64 = 1_000_000;
 /// How often a receiver that is not waiting looks again.
 const RECHECK_NS: u64 = 20_000_000;
-const TIMER_RESOLUTION_NS: u64 = 1 << 16;
+pub(super) const TIMER_RESOLUTION_NS: u64 = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Credit {
@@ -62,7 +63,7 @@ impl Credit {
 #[derive(Debug)]
 pub(super) struct Ledger {
     /// Granted, and not spent by any message that has arrived.
-    allowed: Credit,
+    pub(super) allowed: Credit,
     pub(super) held_messages: u32,
     held_bytes: u64,
 }
@@ -79,6 +80,20 @@ impl Ledger {
         }
         self.allowed = self.allowed.less(len).ok_or(Violation::NoCredit)?;
         Ok(())
+    }
+
+    /// What the sender would have left after a message of `len` bytes, if that is at least `mark`.
+    #[inline(always)]
+    pub(super) fn plenty_after(&self, len: usize, mark: Credit) -> Option<Credit> {
+        let Credit { messages, bytes } = self.allowed;
+        let bytes = match len {
+            _ if len <= SMALL_BYTES => bytes,
+            ..=MAX_EAGER_BYTES => {
+                bytes.checked_sub(cost_bytes(len)).filter(|&left| left >= mark.bytes)?
+            }
+            _ => return None,
+        };
+        (messages > mark.messages).then(|| Credit { messages: messages.wrapping_sub(1), bytes })
     }
 
     #[inline]
@@ -167,9 +182,9 @@ impl<P: Platform> Worker<P> {
 
     fn grant(&mut self, link: Link, credit: Credit) {
         let Some(endpoint) = self.endpoints.at(link) else { return };
-        match self.transport.send(link, Frame::Credit(credit).header(), [View::EMPTY; 2]) {
-            Ok(()) => endpoint.ledger.allowed = endpoint.ledger.allowed.plus(credit),
-            Err(_) => endpoint.owes_credit = true,
+        match send_words(&mut self.transport, link, Frame::Credit(credit), []) {
+            Some(()) => endpoint.ledger.allowed = endpoint.ledger.allowed.plus(credit),
+            None => endpoint.owes_credit = true,
         }
     }
 

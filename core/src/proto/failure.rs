@@ -3,9 +3,10 @@
 use super::endpoint::{self, Assembly};
 use super::message::Shelf;
 use super::outgoing::Queue;
-use super::request::State;
-use super::{EndpointId, Platform, Worker};
+use super::request::{Flags, State};
+use super::{EndpointId, Platform, Progress, Worker};
 use crate::Error;
+use crate::list::List;
 use crate::transport::{Link, Transport};
 
 impl<P: Platform> Worker<P> {
@@ -55,10 +56,12 @@ impl<P: Platform> Worker<P> {
             return false;
         };
         (endpoint.state, endpoint.cause) = (endpoint::State::Ending, cause);
-        (endpoint.is_clear, endpoint.assembly) = (false, Assembly::None);
+        (endpoint.is_clear, endpoint.assembly, endpoint.held) =
+            (false, Assembly::None, List::EMPTY);
         endpoint.holds_exposed = !self.transport.close(link);
         let (peer, held) = (endpoint.id, endpoint.ledger.held_messages);
         self.credits.timers.cancel(link);
+        self.end_traffic(link, cause);
         for queue in Queue::ALL {
             self.arbiter.purge(queue.of(link)).for_each(drop);
         }
@@ -66,7 +69,7 @@ impl<P: Platform> Worker<P> {
         // What needs the peer in order to be whole never will be.
         for index in 0..if held == 0 { 0 } else { self.messages.table.len() as u32 } {
             if self.messages.table.at(index).is_some_and(|message| {
-                matches!(message.shelf, Shelf::Unexpected | Shelf::Actives)
+                matches!(message.shelf, Shelf::Unexpected(_) | Shelf::Actives)
                     && message.envelope.peer == peer
                     && !message.is_whole()
             }) {
@@ -81,7 +84,11 @@ impl<P: Platform> Worker<P> {
     fn abort_requests(&mut self, link: Link) {
         let Some(endpoint) = self.endpoints.at(link) else { return };
         let (peer, cause, holds_exposed) = (endpoint.id, endpoint.cause, endpoint.holds_exposed);
-        if endpoint.requests == 0 && !self.tags.posted.any_by_peer() {
+        let mut posted = self.mailboxes.0.iter_mut().map(|mailbox| &mut mailbox.posted);
+        if endpoint.requests == 0
+            && !endpoint.has_given_up
+            && !posted.any(|posted| posted.any_by_peer(&mut self.requests.table))
+        {
             return;
         }
         for index in 0..self.requests.table.len() as u32 {
@@ -90,21 +97,41 @@ impl<P: Platform> Worker<P> {
                 continue;
             };
             match request.state {
-                State::Free | State::Ended | State::Getting => continue,
-                State::Offered if request.has_key && holds_exposed => continue,
-                State::Offered => self.withdraw(index),
-                State::Posted => self.tags.posted.remove(&mut self.requests.table, index),
-                _ => self.messages.pools.put(request.header.take()),
+                State::Idle | State::Getting | State::Accessing => {}
+                _ if holds_exposed && request.flags.contains(Flags::EXPOSED) => {}
+                _ => self.abort(index, cause),
             }
-            self.abort(index, cause);
         }
     }
 
     /// Ends a request whose endpoint has ended. A receive that lacks only its `Done` has its result.
     pub(super) fn abort(&mut self, index: u32, cause: Error) {
-        let acking = self.requests.at(index).filter(|request| request.state == State::Acking);
-        let result = acking.map_or(Err(cause), |request| request.result);
-        self.end(index, result);
+        let Some(request) = self.requests.at(index) else { return };
+        match request.state {
+            State::Acking | State::Acked => return self.finish(index),
+            State::Posted => {
+                self.mailboxes.of(request.channel).posted.remove(&mut self.requests.table, index);
+            }
+            _ => self.withdraw(index),
+        }
+        self.end(index, Err(cause));
+    }
+
+    /// Ends every endpoint and every request, since the transport will report nothing more.
+    #[cold]
+    pub(super) fn on_lost(&mut self, cause: Error) -> Progress {
+        if self.lost.replace(cause).is_some() && self.requests.pending == 0 {
+            return Progress::Idle;
+        }
+        for link in 0..self.endpoints.table.len() as u32 {
+            self.fail(link, cause);
+        }
+        for index in 0..self.requests.table.len() as u32 {
+            if self.requests.at(index).is_some_and(|request| request.state != State::Idle) {
+                self.abort(index, cause);
+            }
+        }
+        Progress::Busy
     }
 
     pub(super) fn on_released(&mut self, link: Link) {

@@ -5,7 +5,7 @@ use core::mem;
 use super::credit::cost_bytes;
 use super::matching::INDEXES;
 use super::wire::{MAX_EAGER_BYTES, Offer};
-use super::{EndpointId, Envelope, MessageId};
+use super::{Channel, EndpointId, Envelope, MessageId};
 use crate::View;
 use crate::array::Array;
 use crate::list::{NIL, Node};
@@ -79,7 +79,7 @@ impl<S: ChunkSource> Pools<S> {
 pub(super) enum Shelf {
     #[default]
     Free,
-    Unexpected,
+    Unexpected(Channel),
     Actives,
     /// On no queue: the user has its handle.
     Claimed,
@@ -96,7 +96,10 @@ pub(super) struct Message {
     pub(super) envelope: Envelope,
     /// An active message's header, then the payload unless that is offered.
     pub(super) bytes: Option<Element>,
+    /// The length of that header, or of the part of a stream's frame that has been read.
     pub(super) header_len: u32,
+    /// Whether its sender has said that the rest will not come.
+    pub(super) is_cut: bool,
     /// How many of the bytes have arrived.
     pub(super) filled: u32,
     pub(super) offer: Option<Offer>,
@@ -112,6 +115,7 @@ impl Default for Message {
             envelope: Envelope { peer: EndpointId::NONE, tag: 0, len: 0 },
             bytes: None,
             header_len: 0,
+            is_cut: false,
             filled: 0,
             offer: None,
         }
@@ -145,6 +149,12 @@ impl Message {
     pub(super) fn parts(&self) -> (View<'_>, View<'_>) {
         let bytes = View::new(self.bytes.as_deref().unwrap_or_default());
         bytes.split_at(self.filled as usize).0.split_at(self.header_len as usize)
+    }
+
+    /// Forgets all but the last `len` bytes of a whole payload.
+    pub(super) fn keep_last(&mut self, len: usize) {
+        let read = mem::replace(&mut self.envelope.len, len).wrapping_sub(len);
+        self.header_len = self.header_len.wrapping_add(read as u32);
     }
 
     /// Stores the next bytes, which fit.
@@ -196,6 +206,7 @@ impl<S: ChunkSource> Messages<S> {
         message.bytes = (stored_len != 0).then(|| self.pools.get(stored_len)).transpose()?;
         self.generation = self.generation.wrapping_add(1);
         (message.shelf, message.filled, message.generation) = (shelf, 0, self.generation);
+        message.is_cut = false;
         self.free = message.node.next();
         self.count = self.count.wrapping_add(1);
         self.total_bytes = self.total_bytes.wrapping_add(Self::footprint(stored_len));

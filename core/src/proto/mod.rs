@@ -1,4 +1,5 @@
-//! The messaging engine: tagged and active messages over any [`Transport`].
+//! The messaging engine: tagged and active messages, streams and one-sided operations over
+//! any [`Transport`].
 //!
 //! A [`Worker`] belongs to one thread at a time, and moves only when it is polled. It calls no user
 //! code: operations return a [`RequestId`], and the caller collects completions and arrivals.
@@ -39,17 +40,21 @@
 
 mod active;
 mod buffer;
+mod cancel;
 mod config;
 mod credit;
 mod endpoint;
 mod failure;
 mod handle;
+mod incoming;
 mod matching;
 mod message;
 mod outgoing;
+mod remote;
 mod rendezvous;
 mod request;
 mod shelves;
+mod stream;
 mod tag;
 mod wire;
 mod worker;
@@ -58,8 +63,10 @@ pub use active::{Active, Kept};
 pub use buffer::{RecvBuffer, SendBuffer};
 pub use config::Config;
 pub use handle::{EndpointId, MessageId, RequestId};
-pub use matching::Filter;
+pub use matching::{Channel, Filter};
+pub use remote::{Fetched, Path, Remote, Signal};
 pub use request::{Completion, Envelope};
+pub use stream::Fill;
 pub use wire::{MAX_EAGER_BYTES, MAX_HEADER_BYTES, WIRE_VERSION};
 pub use worker::{Progress, Stats, Worker};
 

@@ -1,19 +1,21 @@
 //! Sending: at once if the way is clear, and otherwise in turn through the arbiter.
 //!
-//! An endpoint has three queues, so that neither a send that waits for credit nor a long stream of
-//! data holds up the replies that other transfers need.
+//! An endpoint has four queues, so that neither a send that waits for credit nor a long run of data
+//! holds up the replies that other transfers need.
 
 use zerocopy::IntoBytes;
+use zerocopy::little_endian::U64;
 
 use super::buffer::Cursor;
 use super::credit::cost_bytes;
 use super::endpoint::{self, Endpoint};
-use super::request::State;
-use super::wire::{Frame, Offer};
-use super::{EndpointId, Platform, RequestId, SendBuffer, Worker};
+use super::message::{Pools, SMALL_BYTES};
+use super::request::{Flags, Phase, Request, State, node};
+use super::wire::{Frame, MAX_NUMBER, Offer};
+use super::{Channel, EndpointId, Envelope, Platform, RequestId, SendBuffer, Worker};
 use crate::arbiter::Verdict;
-use crate::memory::OutOfMemory;
-use crate::transport::{Gather, Link, Transport};
+use crate::memory::{ChunkSource, OutOfMemory};
+use crate::transport::{Gather, Header, Link, Transport};
 use crate::view::gathered_len;
 use crate::{Error, View};
 
@@ -24,19 +26,101 @@ const BUDGET: u32 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Queue {
-    /// New messages, in the user's order.
+    /// New messages and stream bytes, in the user's order.
     Sends,
-    /// `Ready` and `Done`.
+    /// `Ready`, `Done`, `Retract` and `Answer`.
     Replies,
     /// `Data`.
     Bulk,
+    /// One-sided operations, in the user's order.
+    Remote,
 }
 
 impl Queue {
-    pub(super) const ALL: [Self; 3] = [Self::Sends, Self::Replies, Self::Bulk];
+    pub(super) const ALL: [Self; 4] = [Self::Sends, Self::Replies, Self::Bulk, Self::Remote];
 
     pub(super) fn of(self, link: Link) -> u32 {
-        link.wrapping_mul(3).wrapping_add(self as u32)
+        link.wrapping_mul(4).wrapping_add(self as u32)
+    }
+}
+
+/// Sends a frame whose payload is a few words.
+pub(super) fn send_words<const N: usize>(
+    transport: &mut impl Transport,
+    link: Link,
+    frame: Frame,
+    words: [u64; N],
+) -> Option<()> {
+    send_frame(transport, link, frame, [words.map(U64::new).as_bytes().into(), View::EMPTY])
+}
+
+/// The one copy of the transport's `send` for everything but whole messages.
+#[inline(never)]
+pub(super) fn send_frame(
+    transport: &mut impl Transport,
+    link: Link,
+    frame: Frame,
+    payload: Gather<'_>,
+) -> Option<()> {
+    transport.send(link, frame.header(), payload).ok()
+}
+
+impl Request {
+    /// The next bytes of a send or a put, up to `most`. What a datatype packs is kept until `sent`.
+    ///
+    /// # Safety
+    ///
+    /// The request reads its buffer, and is running. The view is used before the next call.
+    pub(super) unsafe fn piece<S: ChunkSource>(
+        &mut self,
+        pools: &mut Pools<S>,
+        most: usize,
+    ) -> Result<View<'static>, Error> {
+        // SAFETY: the caller's promise.
+        if let Some(piece) = unsafe { self.cursor.peek(most) } {
+            return Ok(piece);
+        }
+        let most = most.min(self.cursor.left());
+        let fragment = match &mut self.staged {
+            Some(fragment) => fragment,
+            vacant => {
+                let mut fragment = pools.get(most)?;
+                let room = fragment.get_mut(..most).unwrap_or_default();
+                // SAFETY: the caller's promise.
+                self.detail = unsafe { self.cursor.pack(room) }? as u32;
+                vacant.insert(fragment)
+            }
+        };
+        // SAFETY: that much of the fragment was packed, and it stays in its pool's chunk.
+        Ok(unsafe { View::from_raw(fragment.as_ptr(), (self.detail as usize).min(most)) })
+    }
+
+    pub(super) fn sent<S: ChunkSource>(&mut self, pools: &mut Pools<S>, len: usize) {
+        self.cursor.advance(len);
+        pools.put(self.staged.take());
+    }
+
+    /// Packs the payload of an active message behind its header, since it has only one frame.
+    fn flatten<S: ChunkSource>(&mut self, pools: &mut Pools<S>) -> Result<(), Error> {
+        let header_len = self.detail as usize;
+        let mut whole = pools.get(header_len.wrapping_add(self.len))?;
+        self.header().copy_to(&mut whole);
+        let payload = whole.get_mut(header_len..).and_then(|rest| rest.get_mut(..self.len));
+        let payload = payload.unwrap_or_default();
+        while let Some(room @ [_, ..]) = payload.get_mut(self.cursor.moved()..) {
+            // SAFETY: it is a send, and is running.
+            let packed = unsafe { self.cursor.pack(room) }?;
+            self.cursor.advance(packed);
+        }
+        // SAFETY: the request keeps the element until its frame has been sent.
+        self.cursor = Cursor::reading(unsafe { SendBuffer::from_raw(payload.into()) });
+        pools.put(self.staged.replace(whole));
+        Ok(())
+    }
+
+    fn header(&self) -> View<'_> {
+        let staged = self.staged.as_deref().filter(|_| self.state == State::Active);
+        View::new(staged.unwrap_or_default()).split_at(self.detail as usize).0
     }
 }
 
@@ -47,7 +131,7 @@ impl<P: Platform> Worker<P> {
         &mut self,
         peer: EndpointId,
         limit: impl FnOnce(&Endpoint) -> u32,
-        frame: Frame,
+        header: Header,
         payload: Gather<'_>,
     ) -> bool {
         let len = gathered_len(payload);
@@ -55,10 +139,34 @@ impl<P: Platform> Worker<P> {
             && endpoint.is_clear
             && len <= limit(endpoint) as usize
             && let Some(credit) = endpoint.credit.less(len)
-            && self.transport.send(peer.index(), frame.header(), payload).is_ok()
+            && self.transport.send(peer.index(), header, payload).is_ok()
         {
             endpoint.credit = credit;
             return true;
+        }
+        false
+    }
+
+    /// A shortcut to [`send_at_once`](Self::send_at_once) for a message that needs no byte credit.
+    /// It calls nothing, so it saves no registers.
+    #[inline(always)]
+    pub(super) fn send_short(
+        &mut self,
+        peer: EndpointId,
+        header: Header,
+        payload: View<'_>,
+    ) -> bool {
+        if payload.len() <= SMALL_BYTES
+            && let Some(endpoint) = self.endpoints.find(peer)
+            && endpoint.is_clear
+            && payload.len() <= endpoint.short_bytes as usize
+            && let Some(messages) = endpoint.credit.messages.checked_sub(1)
+        {
+            endpoint.credit.messages = messages;
+            if self.transport.send_short(peer.index(), header, payload) {
+                return true;
+            }
+            endpoint.credit.messages = messages.wrapping_add(1);
         }
         false
     }
@@ -67,26 +175,31 @@ impl<P: Platform> Worker<P> {
     #[inline(never)]
     pub(super) fn queue_send(
         &mut self,
-        state: State,
+        (state, channel): (State, Channel),
         peer: EndpointId,
         tag: u64,
         header: &[u8],
         buffer: SendBuffer,
     ) -> Result<Option<RequestId>, Error> {
-        let is_clear = self.endpoints.check(peer)?.is_clear;
+        self.endpoints.check(peer)?;
+        if buffer.len() as u64 > MAX_NUMBER {
+            return Err(Error::TooLong);
+        }
         let element = self.messages.pools.copy(header.into())?;
-        let (index, request) = self.requests.open()?;
-        (request.peer, request.tag, request.len) = (peer, tag, buffer.0.len());
-        (request.cursor, request.header, request.detail) =
-            (Cursor::reading(buffer), element, header.len() as u32);
-        request.has_key = false;
+        let envelope =
+            Envelope { peer, tag, len: if state == State::Writing { 0 } else { buffer.len() } };
+        let (index, request) = self.requests.open_for(envelope, Flags::empty())?;
+        (request.cursor, request.channel) = (Cursor::reading(buffer), channel);
+        (request.staged, request.detail) = (element, header.len() as u32);
         let id = request.id(index);
         self.bind(peer.index(), index, state);
-        self.run(Queue::Sends, peer.index(), index, is_clear);
-        match self.take(id) {
-            Some(completion) => completion.result.map(|()| None),
-            None => Ok(Some(id)),
-        }
+        self.run_in_order(Queue::Sends, peer.index(), index);
+        self.unless_ended(id)
+    }
+
+    /// The request, or its result if it has ended in the call that started it.
+    pub(super) fn unless_ended(&mut self, id: RequestId) -> Result<Option<RequestId>, Error> {
+        self.take(id).map_or(Ok(Some(id)), |completion| completion.result.map(|()| None))
     }
 
     /// Makes a request one of those that end with the endpoint.
@@ -125,6 +238,11 @@ impl<P: Platform> Worker<P> {
         }
     }
 
+    /// Like [`run`](Self::run), and it may start if nothing is before it in the queue.
+    pub(super) fn run_in_order(&mut self, queue: Queue, link: Link, index: u32) {
+        self.run(queue, link, index, self.arbiter.len(queue.of(link)) == 0);
+    }
+
     /// Lets an endpoint's queues try again.
     pub(super) fn resume(&mut self, link: Link) {
         Queue::ALL.iter().for_each(|queue| self.arbiter.schedule(queue.of(link)));
@@ -132,16 +250,19 @@ impl<P: Platform> Worker<P> {
         self.update_clear(link);
     }
 
-    /// Takes out a send of which nothing has been sent.
-    pub(super) fn unqueue_send(&mut self, link: Link, index: u32) {
-        self.arbiter.remove(index);
-        self.messages.pools.put(self.requests.at(index).and_then(|request| request.header.take()));
-        self.resume(link);
+    /// Takes a request out of its queue, if it is in one.
+    pub(super) fn unqueue(&mut self, index: u32) {
+        if self.arbiter.remove(index)
+            && let Some(link) = self.requests.at(index).map(|request| request.peer.index())
+        {
+            self.resume(link);
+        }
     }
 
     fn update_clear(&mut self, link: Link) {
         if let Some(endpoint) = self.endpoints.at(link) {
             endpoint.is_clear = endpoint.state == endpoint::State::Open
+                && !endpoint.holds_frames
                 && self.arbiter.len(Queue::Sends.of(link)) == 0;
         }
     }
@@ -151,96 +272,170 @@ impl<P: Platform> Worker<P> {
         let had_work = !self.arbiter.is_idle();
         for _ in 0..BUDGET {
             let Some((queue, index)) = self.arbiter.peek() else { break };
-            let verdict = self.send_next_frame(queue / 3, index);
+            let verdict = self.send_next_frame(queue / 4, index);
             self.arbiter.settle(verdict);
-            self.update_clear(queue / 3);
+            self.update_clear(queue / 4);
         }
         had_work
     }
 
-    /// Sends one frame for a request, and tells the arbiter what became of it.
-    fn send_next_frame(&mut self, link: Link, index: u32) -> Verdict {
+    /// Sends one frame for a request, and tells the arbiter what became of it. Nothing under here
+    /// touches the arbiter's queues.
+    pub(super) fn send_next_frame(&mut self, link: Link, index: u32) -> Verdict {
         let sent = match self.requests.at(index).map(|request| request.state) {
-            Some(State::Asking | State::Acking) => self.send_reply(link, index),
+            Some(State::Tagged | State::Synchronous | State::Active) => {
+                self.send_first_frame(link, index)
+            }
+            Some(State::Asking | State::Acking | State::Retracting) => self.send_reply(link, index),
             Some(State::Continuing | State::Streaming) => self.send_piece(link, index),
-            _ => self.send_first_frame(link, index),
+            Some(State::Writing) => self.send_bytes(link, index),
+            Some(State::Remote) => self.step_remote(link, index),
+            Some(State::Serving | State::Answering) => self.send_answer(link, index),
+            _ => None,
         };
         sent.unwrap_or(Verdict::Deschedule)
     }
 
+    /// Ends the request whose turn it is.
+    pub(super) fn done(&mut self, index: u32, result: Result<(), Error>) -> Option<Verdict> {
+        self.end(index, result);
+        Some(Verdict::Done)
+    }
+
     fn send_first_frame(&mut self, link: Link, index: u32) -> Option<Verdict> {
-        let endpoint =
-            self.endpoints.at(link).filter(|endpoint| endpoint.state == endpoint::State::Open)?;
+        let endpoint = self.endpoints.open(link)?;
         let request = self.requests.at(index)?;
-        let (len, tag, header_len) = (request.len, request.tag, request.detail as usize);
-        let header =
-            View::new(request.header.as_deref().unwrap_or_default()).split_at(header_len).0;
+        let (len, header_len) = (request.len, request.header().len());
         let whole_len = header_len.saturating_add(len);
         let is_eager = match request.state {
             State::Active => whole_len <= endpoint.payload_bytes as usize,
             // Without byte credit, a send that holds up others is offered instead. A lone one waits,
             // since its caller may be unable to receive until it has ended.
-            State::Tagged if len <= self.tags.threshold => {
+            State::Tagged if len <= self.threshold => {
                 cost_bytes(len) <= endpoint.credit.bytes
                     || self.arbiter.len(Queue::Sends.of(link)) < 2
             }
             _ => false,
         };
         let credit = endpoint.credit.less(if is_eager { whole_len } else { header_len })?;
-        let id = tag as u16;
-        if is_eager {
-            let frame = if request.state == State::Active {
-                Frame::Active { header_len, id }
-            } else {
-                Frame::Tag { len, tag }
-            };
-            // SAFETY: it is a send, and has not ended.
-            let piece = unsafe { request.cursor.peek(endpoint.payload_bytes as usize) };
-            self.transport.send(link, frame.header(), [header, piece]).ok()?;
-            request.cursor.advance(piece.len());
-            request.state = State::Continuing;
-        } else {
-            let frame = if request.state == State::Active {
-                Frame::ActiveOffer { len, id }
-            } else {
-                Frame::TagOffer { len, tag }
-            };
-            // SAFETY: it is a send, and `withdraw` comes before its end.
-            let key = unsafe { self.transport.expose(link, request.cursor.peek(len)) };
-            let offer = Offer::new(request.id(index), key);
-            if self.transport.send(link, frame.header(), [offer.as_bytes().into(), header]).is_err()
-            {
-                key.inspect(|&key| self.transport.withdraw(link, key));
-                return None;
-            }
-            (request.state, request.has_key, request.key) =
-                (State::Offered, key.is_some(), key.unwrap_or_default());
+        let most = endpoint.payload_bytes as usize;
+        let sent =
+            if is_eager { self.send_eager(link, index, most) } else { self.offer(link, index) };
+        match sent? {
+            Ok(()) => self.endpoints.at(link)?.credit = credit,
+            Err(cause) => return self.done(index, Err(cause)),
         }
-        endpoint.credit = credit;
-        self.messages.pools.put(request.header.take());
-        Some(if is_eager { self.after_piece(index) } else { Verdict::Done })
+        if is_eager { self.after_piece(link, index) } else { Some(Verdict::Done) }
+    }
+
+    fn send_eager(&mut self, link: Link, index: u32, most: usize) -> Option<Result<(), Error>> {
+        let (request, pools) = (self.requests.at(index)?, &mut self.messages.pools);
+        let mut frame = Frame::Tag { channel: request.channel, len: request.len, tag: request.tag };
+        if request.state == State::Active {
+            frame = Frame::Active { header_len: request.detail as usize, id: request.tag as u16 };
+            if request.cursor.contiguous().is_none()
+                && let Err(cause) = request.flatten(pools)
+            {
+                return Some(Err(cause));
+            }
+        }
+        // SAFETY: it is a send, and is running.
+        let piece = match unsafe { request.piece(pools, most) } {
+            Ok(piece) => piece,
+            Err(cause) => return Some(Err(cause)),
+        };
+        send_frame(&mut self.transport, link, frame, [request.header(), piece])?;
+        request.sent(pools, piece.len());
+        request.state = State::Continuing;
+        Some(Ok(()))
+    }
+
+    fn offer(&mut self, link: Link, index: u32) -> Option<Result<(), Error>> {
+        let request = self.requests.at(index)?;
+        let (len, tag, is_active) = (request.len, request.tag, request.state == State::Active);
+        let frame = match is_active {
+            true => Frame::ActiveOffer { len, id: tag as u16 },
+            false => Frame::TagOffer { channel: request.channel, len, tag },
+        };
+        // SAFETY: it is a running send, and `withdraw` comes before its end.
+        let key =
+            unsafe { request.cursor.peek(len).and_then(|all| self.transport.expose(link, all)) };
+        let offer = Offer::new(request.id(index), key);
+        if send_frame(&mut self.transport, link, frame, [offer.as_bytes().into(), request.header()])
+            .is_none()
+        {
+            key.inspect(|&key| self.transport.withdraw(link, key));
+            return None;
+        }
+        request.flags.set(Flags::EXPOSED, key.is_some());
+        (request.state, request.key) = (State::Offered, key.unwrap_or_default());
+        self.messages.pools.put(request.staged.take_if(|_| is_active));
+        Some(Ok(()))
     }
 
     fn send_piece(&mut self, link: Link, index: u32) -> Option<Verdict> {
         let (endpoint, request) = (self.endpoints.at(link)?, self.requests.at(index)?);
-        let frame = match request.state {
-            State::Streaming => {
-                Frame::Data { offset: request.cursor.moved(), recv: request.partner }
-            }
-            _ => Frame::More,
+        let (frame, last) = match (request.state, request.partner) {
+            (State::Streaming, recv) => (
+                Frame::Data { offset: request.cursor.moved(), recv },
+                Frame::Stop { cause: Error::Withdrawn, recv },
+            ),
+            _ => (Frame::More, Frame::Cut),
         };
-        // SAFETY: it is a send, and has not ended.
-        let piece = unsafe { request.cursor.peek(endpoint.payload_bytes as usize) };
-        self.transport.send(link, frame.header(), [piece, View::EMPTY]).ok()?;
-        request.cursor.advance(piece.len());
-        Some(self.after_piece(index))
+        if request.is_stopped() {
+            send_words(&mut self.transport, link, last, [])?;
+            self.finish(index);
+            return Some(Verdict::Done);
+        }
+        // SAFETY: it is a send, and is running, or it would have been stopped.
+        match unsafe { request.piece(&mut self.messages.pools, endpoint.payload_bytes as usize) } {
+            Ok(piece) => {
+                send_frame(&mut self.transport, link, frame, [piece, View::EMPTY])?;
+                request.sent(&mut self.messages.pools, piece.len());
+            }
+            Err(cause) => request.stop(cause),
+        }
+        self.after_piece(link, index)
     }
 
-    fn after_piece(&mut self, index: u32) -> Verdict {
-        if self.requests.at(index).is_some_and(|request| request.cursor.left() != 0) {
-            return Verdict::More;
+    pub(super) fn after_piece(&mut self, link: Link, index: u32) -> Option<Verdict> {
+        match self.requests.at(index)?.cursor.left() {
+            0 => self.done_when_sent(link, index, State::Held),
+            _ => Some(Verdict::More),
         }
-        self.end(index, Ok(()));
-        Verdict::Done
+    }
+
+    /// Ends a request whose last frame has been sent, as soon as the peer can get that frame without
+    /// another call on this side. Until then it is in `state`.
+    pub(super) fn done_when_sent(
+        &mut self,
+        link: Link,
+        index: u32,
+        state: State,
+    ) -> Option<Verdict> {
+        let (endpoint, request) = (self.endpoints.at(link)?, self.requests.at(index)?);
+        if endpoint.holds_frames
+            && request.phase == Phase::Running
+            && (!endpoint.held.is_empty() || self.transport.is_holding(link))
+        {
+            request.state = state;
+            endpoint.held.push(&mut self.requests.table, index, node);
+        } else {
+            self.finish(index);
+        }
+        Some(Verdict::Done)
+    }
+
+    /// Ends the requests whose frames a link was holding, unless it still is.
+    pub(super) fn end_held(&mut self, link: Link) {
+        let is_due = self.endpoints.at(link).is_some_and(|endpoint| !endpoint.held.is_empty());
+        if !is_due || self.transport.is_holding(link) {
+            return;
+        }
+        while let Some(endpoint) = self.endpoints.at(link)
+            && let Some(index) = endpoint.held.pop(&mut self.requests.table, node)
+        {
+            self.finish(index);
+        }
     }
 }

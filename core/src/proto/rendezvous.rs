@@ -8,31 +8,35 @@
 //! A fetch that the transport cannot start or finish falls back on frames. A receive ends only when
 //! its `Done` is on its way, so the sender never waits for a receiver that has stopped polling, and
 //! the reply needs no memory but the request.
+//!
+//! An interrupted sender sends `Retract`. The receiver answers `Done` if the offer is still waiting,
+//! and otherwise goes on; if it then sends `Ready`, it gets `Stop`.
 
-use zerocopy::IntoBytes;
-use zerocopy::little_endian::U64;
-
-use super::outgoing::Queue;
-use super::request::{Request, State};
-use super::wire::{Frame, Offer};
-use super::{EndpointId, Platform, RequestId, Worker};
+use super::outgoing::{Queue, send_words};
+use super::request::{Flags, Phase, Request, State};
+use super::wire::{Frame, Offer, words};
+use super::{Channel, EndpointId, Platform, RequestId, Worker};
 use crate::arbiter::Verdict;
 use crate::transport::{GetError, Link, Transport};
 use crate::{Error, View, Violation};
 
+const OFFERED: [State; 2] = [State::Offered, State::Retracting];
+const AWAITS_DATA: [State; 2] = [State::Filling, State::Reading];
+
 impl<P: Platform> Worker<P> {
-    /// Starts the transfer for a receive that has the message's envelope and a live endpoint.
+    /// Starts the transfer for a receive that has met the message, on a live endpoint.
     pub(super) fn accept_offer(&mut self, index: u32, offer: Offer) {
         let Some(request) = self.requests.at(index) else { return };
         let link = request.peer.index();
-        (request.partner, request.result) = (offer.send(), request.fit());
+        request.partner = offer.send();
         request.cursor.shorten(request.len);
-        let state = match (request.cursor.capacity(), offer.key(), request.cursor.contiguous()) {
-            (0, ..) => State::Acking,
+        let mut get = |(key, buffer)| {
             // SAFETY: a request that is `Getting` is ended only by the event.
-            (_, Some(key), Some(buffer))
-                if unsafe { self.transport.get(link, key, buffer, index) }.is_ok() =>
-            {
+            unsafe { self.transport.get(link, key, buffer, index) }.is_ok()
+        };
+        let state = match request.cursor.capacity() {
+            0 => State::Acking,
+            _ if offer.key().zip(request.cursor.contiguous()).is_some_and(&mut get) => {
                 State::Getting
             }
             _ => State::Asking,
@@ -44,62 +48,68 @@ impl<P: Platform> Worker<P> {
     }
 
     pub(super) fn on_got(&mut self, index: u32, result: Result<(), GetError>) {
-        let Some(request) =
-            self.requests.at(index).filter(|request| request.state == State::Getting)
-        else {
+        let Some(request) = self.requests.at(index).filter(|it| it.state == State::Getting) else {
             return;
         };
-        request.state =
-            if result == Err(GetError::Unavailable) { State::Asking } else { State::Acking };
+        request.state = State::Acking;
         match result {
+            _ if request.is_stopped() => {}
             Ok(()) => {
-                self.stats.fetched_bytes =
-                    self.stats.fetched_bytes.wrapping_add(request.cursor.capacity() as u64)
+                let len = request.cursor.capacity() as u64;
+                self.stats.fetched_bytes = self.stats.fetched_bytes.wrapping_add(len);
             }
             Err(GetError::BadBuffer) => request.result = Err(Error::BadBuffer),
-            Err(GetError::Unavailable) => {}
+            Err(GetError::Unavailable) => request.state = State::Asking,
         }
         let peer = request.peer;
-        match self.endpoints.check(peer) {
-            Ok(_) => self.run(Queue::Replies, peer.index(), index, true),
-            Err(cause) => self.abort(index, cause),
+        if let Err(cause) = self.endpoints.check(peer) {
+            return self.abort(index, cause);
         }
+        if request.is_stopped() {
+            self.give_up(index);
+        }
+        self.run(Queue::Replies, peer.index(), index, true);
     }
 
     pub(super) fn send_reply(&mut self, link: Link, index: u32) -> Option<Verdict> {
-        let request = self.requests.at(index)?;
-        let (send, result) = (request.partner, request.result);
-        if request.state == State::Asking {
-            let frame = Frame::Ready { len: request.cursor.capacity(), send };
-            let recv = U64::new(request.id(index).to_bits());
-            self.transport
-                .send(link, frame.header(), [recv.as_bytes().into(), View::EMPTY])
-                .ok()?;
-            request.state = State::Filling;
-        } else {
-            let frame = Frame::Done { is_bad_buffer: result == Err(Error::BadBuffer), send };
-            self.transport.send(link, frame.header(), [View::EMPTY; 2]).ok()?;
-            self.end(index, result);
-        }
+        let (request, transport) = (self.requests.at(index)?, &mut self.transport);
+        let (id, send) = (request.id(index), request.partner);
+        request.state = match request.state {
+            State::Asking => {
+                let frame = Frame::Ready { len: request.cursor.capacity(), send };
+                send_words(transport, link, frame, [id.to_bits()])?;
+                State::Filling
+            }
+            State::Retracting => {
+                let frame = Frame::Retract { channel: request.channel, send: id };
+                send_words(transport, link, frame, [])?;
+                State::Offered
+            }
+            _ => {
+                send_words(transport, link, Frame::Done { result: request.result, send }, [])?;
+                return self.done_when_sent(link, index, State::Acked);
+            }
+        };
         Some(Verdict::Done)
     }
 
-    /// The request that a peer names, if it is that peer's and in the state that the frame needs.
-    fn named_by(
+    /// The request that a peer names, if it is that peer's and in a state that the frame needs.
+    pub(super) fn named_by<const N: usize>(
         &mut self,
         peer: EndpointId,
         id: RequestId,
-        state: State,
+        states: [State; N],
     ) -> Result<&mut Request, Violation> {
         let request =
-            self.requests.find(id).filter(|request| request.state == state && request.peer == peer);
+            self.requests.find(id).filter(|it| states.contains(&it.state) && it.peer == peer);
         request.ok_or(Violation::Unsolicited)
     }
 
     pub(super) fn withdraw(&mut self, index: u32) {
-        if let Some(request) = self.requests.at(index)
-            && core::mem::take(&mut request.has_key)
+        if let Some(request) =
+            self.requests.at(index).filter(|it| it.flags.contains(Flags::EXPOSED))
         {
+            request.flags.remove(Flags::EXPOSED);
             self.transport.withdraw(request.peer.index(), request.key);
         }
     }
@@ -111,16 +121,20 @@ impl<P: Platform> Worker<P> {
         len: usize,
         payload: View<'_>,
     ) -> Result<(), Violation> {
-        let request = self.named_by(peer, send, State::Offered)?;
-        let recv: U64 = payload
-            .read()
-            .filter(|_| (1..=request.len).contains(&len))
-            .ok_or(Violation::BadLength)?;
-        (request.state, request.partner) = (State::Streaming, RequestId::from_bits(recv.get()));
+        let (request, index) = (self.named_by(peer, send, OFFERED)?, send.index());
+        let [recv] = words(payload)?;
+        if !(1..=request.len).contains(&len) {
+            return Err(Violation::BadLength);
+        }
+        (request.state, request.partner) = (State::Streaming, RequestId::from_bits(recv));
         request.cursor.shorten(len);
-        self.withdraw(send.index());
-        let is_first = self.arbiter.len(Queue::Bulk.of(peer.index())) == 0;
-        self.run(Queue::Bulk, peer.index(), send.index(), is_first);
+        let was_held_up = request.is_stopped() && request.phase == Phase::Running;
+        self.unqueue(index);
+        self.withdraw(index);
+        if was_held_up {
+            self.give_up(index);
+        }
+        self.run_in_order(Queue::Bulk, peer.index(), index);
         Ok(())
     }
 
@@ -131,17 +145,33 @@ impl<P: Platform> Worker<P> {
         offset: usize,
         payload: View<'_>,
     ) -> Result<(), Violation> {
-        let request = self.named_by(peer, recv, State::Filling)?;
+        let request = self.named_by(peer, recv, AWAITS_DATA)?;
         if offset != request.cursor.moved() || payload.len() > request.cursor.left() {
             return Err(Violation::BadLength);
         }
-        // SAFETY: it is a receive, and has not ended.
-        unsafe { request.cursor.write(payload) };
+        // SAFETY: it is a receive or a get, which is running or has let go of its buffer.
+        unsafe { request.absorb(payload) };
         if request.cursor.left() == 0 {
-            let (result, len) = (request.result, request.cursor.capacity());
-            self.stats.streamed_bytes = self.stats.streamed_bytes.wrapping_add(len as u64);
-            self.end(recv.index(), result);
+            let (result, len) = (request.result, request.cursor.capacity() as u64);
+            if request.state == State::Filling {
+                self.stats.streamed_bytes = self.stats.streamed_bytes.wrapping_add(len);
+            }
+            self.on_stop(peer, recv, result)?;
         }
+        Ok(())
+    }
+
+    /// Ends a request that will get no more `Data`.
+    pub(super) fn on_stop(
+        &mut self,
+        peer: EndpointId,
+        recv: RequestId,
+        result: Result<(), Error>,
+    ) -> Result<(), Violation> {
+        if self.named_by(peer, recv, AWAITS_DATA)?.state == State::Reading {
+            self.on_answered(peer.index());
+        }
+        self.end(recv.index(), result);
         Ok(())
     }
 
@@ -149,11 +179,28 @@ impl<P: Platform> Worker<P> {
         &mut self,
         peer: EndpointId,
         send: RequestId,
-        is_bad_buffer: bool,
+        result: Result<(), Error>,
     ) -> Result<(), Violation> {
-        self.named_by(peer, send, State::Offered)?;
+        let request = self.named_by(peer, send, OFFERED)?;
+        let result = if result.is_err() { request.result.and(result) } else { result };
+        self.unqueue(send.index());
         self.withdraw(send.index());
-        self.end(send.index(), if is_bad_buffer { Err(Error::BadBuffer) } else { Ok(()) });
+        self.end(send.index(), result);
         Ok(())
+    }
+
+    pub(super) fn on_retract(&mut self, peer: EndpointId, channel: Channel, send: RequestId) {
+        let oldest = [self.mailboxes.of(channel).unexpected.oldest(), self.actives.queue.head()];
+        for mut index in oldest {
+            while let Some(message) = self.messages.table.at(index) {
+                if message.envelope.peer == peer
+                    && message.offer.is_some_and(|it| it.send() == send)
+                {
+                    self.unshelve(index);
+                    return self.drop_message(index, Err(Error::Withdrawn));
+                }
+                index = message.node.next();
+            }
+        }
     }
 }

@@ -1,16 +1,20 @@
 //! The table of requests, and the one way in which a request ends.
+//!
+//! An entry has two lives. Its [`Phase`] is what the user sees, and its [`State`] what the protocol
+//! still has to do. They end together, unless the user gives up: then the entry stays, without its
+//! buffer, to finish the exchange with the peer.
 
 use core::mem;
 
 use super::buffer::Cursor;
-use super::endpoint::Endpoints;
+use super::matching::Channel;
 use super::{EndpointId, Platform, RequestId, Worker};
-use crate::Error;
 use crate::array::Array;
 use crate::list::{List, NIL, Node};
 use crate::memory::{ChunkSource, OutOfMemory};
 use crate::mpool::Element;
 use crate::transport::Key;
+use crate::{Error, View};
 
 /// What is known about a message apart from its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +24,8 @@ pub struct Envelope {
     pub peer: EndpointId,
     /// Its tag, or the id of an active message.
     pub tag: u64,
-    /// Its whole length in bytes, even if less was received.
+    /// Its whole length in bytes, even if less was received. For a stream, the bytes that moved,
+    /// even if the operation failed.
     pub len: usize,
 }
 
@@ -44,15 +49,38 @@ impl Completion {
     pub fn into_result(self) -> Result<Envelope, Error> {
         self.result.map(|()| self.envelope)
     }
+
+    /// The bits of the word that a [`fetch`](Worker::fetch) found, if it succeeded.
+    ///
+    /// # Errors
+    ///
+    /// Why it did not.
+    #[inline]
+    pub fn into_fetched(self) -> Result<u64, Error> {
+        self.result.map(|()| self.envelope.tag)
+    }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum State {
-    #[default]
-    Free,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Phase {
+    /// No handle names the entry.
+    Closed,
+    Running,
     /// Ended, and its completion not yet taken.
-    Ended,
-    /// A receive that has met no message. From `Assembling` on, a request is bound to an endpoint.
+    Succeeded,
+    /// Likewise, with an error as its `result`.
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum State {
+    /// The protocol has nothing to do.
+    Idle,
+    /// An operation of the caller's own.
+    Custom,
+    /// A flush of the worker, which waits for one of each endpoint.
+    Gathering,
+    /// A receive that is in a mailbox. From `Assembling` on, a request is bound to an endpoint.
     Posted,
     /// A receive of an eager message, with `More` frames to come.
     Assembling,
@@ -74,61 +102,90 @@ pub(super) enum State {
     Continuing,
     /// A send that waits for `Ready` or `Done`.
     Offered,
+    /// An offer that has been interrupted, and has yet to send `Retract`.
+    Retracting,
     /// A send with `Data` frames to send.
     Streaming,
+    /// A send whose last frame the link is holding.
+    Held,
+    /// A receive whose `Done` the link is holding.
+    Acked,
+    /// A send on a stream.
+    Writing,
+    /// A one-sided operation that waits for its turn.
+    Remote,
+    /// One that a device is doing.
+    Accessing,
+    /// A get with `Data` frames to come.
+    Reading,
+    /// A fetch that waits for its `Answer`.
+    Fetching,
+    /// A peer's get, with `Data` frames to send.
+    Serving,
+    /// A peer's fetch or flush, with an `Answer` to send.
+    Answering,
 }
 
 impl State {
     #[inline(always)]
     pub(super) fn is_bound(self) -> bool {
-        !matches!(self, Self::Free | Self::Ended | Self::Posted)
-    }
-
-    pub(super) fn is_unsent(self) -> bool {
-        matches!(self, Self::Tagged | Self::Synchronous | Self::Active)
+        self > Self::Posted
     }
 }
 
-/// Who learns of a request's end.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Audience {
-    /// Whoever asks by its handle.
-    #[default]
-    Handle,
-    /// Also [`Worker::next_completion`].
-    Queue,
-    /// Nobody: the worker made it for itself.
-    Nobody,
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Flags: u8 {
+        /// Its end goes on the completion queue.
+        const WATCHED = 1;
+        /// Nobody learns of its end.
+        const DETACHED = 2;
+        /// Its timer is set.
+        const TIMED = 4;
+        /// Its end counts towards that of its `partner`, which is ours.
+        const CHILD = 8;
+        /// The transport has its buffer under `key`.
+        const EXPOSED = 16;
+        /// It moves no more bytes, for the reason in `result`.
+        const STOPPED = 32;
+        /// It has been reported before the protocol was done with it.
+        const GIVEN_UP = 64;
+        /// A stream receive that ends only when it is full.
+        const WAITS_FOR_ALL = 128;
+    }
 }
 
 #[derive(Debug)]
 #[repr(C, align(64))]
 pub(super) struct Request {
-    /// Its place among the free, in a bucket of posted receives, or in the completion queue.
+    /// Its place among the free, the posted or the held, or in the completion queue.
     pub(super) node: Node,
     generation: u32,
+    pub(super) phase: Phase,
     pub(super) state: State,
-    pub(super) audience: Audience,
-    /// The class of a posted receive's mask.
-    pub(super) class: u8,
-    pub(super) has_key: bool,
+    pub(super) flags: Flags,
+    pub(super) channel: Channel,
     /// The endpoint, or the one that a posted receive insists on.
     pub(super) peer: EndpointId,
     pub(super) tag: u64,
     /// The length of the message.
     pub(super) len: usize,
-    pub(super) cursor: Cursor,
-    pub(super) result: Result<(), Error>,
-    /// The bucket of a posted receive, or the length of an active message's header.
-    pub(super) detail: u32,
     pub(super) mask: u64,
-    /// When a receive was posted, among the others.
+    pub(super) cursor: Cursor,
+    /// What it will end with if nothing else goes wrong, and then what it ended with.
+    pub(super) result: Result<(), Error>,
+    /// The class of a posted receive's mask.
+    pub(super) class: u8,
+    /// The bucket of a posted receive, how much is `staged`, or how many children are running.
+    pub(super) detail: u32,
+    /// When a receive was filed, among the others.
     pub(super) order: u64,
-    /// The peer's request in a rendezvous.
+    /// The peer's request in an exchange.
     pub(super) partner: RequestId,
+    /// The key of an exposed buffer, or the ticket and the offset of a peer's get.
     pub(super) key: Key,
-    /// The header of an active message that could not be sent at once.
-    pub(super) header: Option<Element>,
+    /// An active message's header, or a piece that a datatype has packed, until it is sent.
+    pub(super) staged: Option<Element>,
 }
 
 static_assertions::assert_eq_size!(Request, [u8; 128]);
@@ -138,21 +195,22 @@ impl Default for Request {
         Self {
             node: Node::default(),
             generation: 0,
-            state: State::Free,
-            audience: Audience::Handle,
-            class: 0,
-            has_key: false,
+            phase: Phase::Closed,
+            state: State::Idle,
+            flags: Flags::empty(),
+            channel: Channel::USER,
             peer: EndpointId::NONE,
             tag: 0,
             len: 0,
+            mask: 0,
             cursor: Cursor::default(),
             result: Ok(()),
+            class: 0,
             detail: 0,
-            mask: 0,
             order: 0,
             partner: RequestId::NONE,
             key: Key::default(),
-            header: None,
+            staged: None,
         }
     }
 }
@@ -163,10 +221,39 @@ impl Request {
         RequestId::new(index, self.generation)
     }
 
-    /// The result of a receive that has got all that fits.
     #[inline(always)]
-    pub(super) fn fit(&self) -> Result<(), Error> {
-        if self.len > self.cursor.capacity() { Err(Error::Truncated) } else { Ok(()) }
+    pub(super) fn set_envelope(&mut self, Envelope { peer, tag, len }: Envelope) {
+        (self.peer, self.tag, self.len) = (peer, tag, len);
+    }
+
+    /// Gives a receive its message.
+    #[inline]
+    pub(super) fn meet(&mut self, envelope: Envelope) {
+        self.set_envelope(envelope);
+        self.result =
+            if self.len > self.cursor.capacity() { Err(Error::Truncated) } else { Ok(()) };
+    }
+
+    /// Takes the next bytes of a receive or a get.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Cursor::write`].
+    #[inline]
+    pub(super) unsafe fn absorb(&mut self, bytes: View<'_>) {
+        // SAFETY: the caller's promise.
+        if let Err(error) = unsafe { self.cursor.write(bytes) } {
+            self.result = Err(error.into());
+        }
+    }
+
+    pub(super) fn stop(&mut self, cause: Error) {
+        self.flags |= Flags::STOPPED;
+        self.result = Err(cause);
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.flags.contains(Flags::STOPPED)
     }
 }
 
@@ -181,7 +268,7 @@ pub(super) struct Requests<S: ChunkSource> {
     /// A stack, so that the entries in use stay in cache.
     free: u32,
     completed: List,
-    /// Requests that have not ended.
+    /// Requests that are running.
     pub(super) pending: u32,
 }
 
@@ -190,16 +277,35 @@ impl<S: ChunkSource> Requests<S> {
         Self { table: Array::new(source), free: NIL, completed: List::EMPTY, pending: 0 }
     }
 
+    #[inline(always)]
+    pub(super) fn has_free(&self) -> bool {
+        self.table.at(self.free).is_some()
+    }
+
     /// Takes a free entry. The caller sets its state, and whatever that state uses.
     #[inline(always)]
     pub(super) fn open(&mut self) -> Result<(u32, &mut Request), OutOfMemory> {
-        if self.free == NIL {
+        if !self.has_free() {
             self.grow()?;
         }
         let index = self.free;
         let request = self.table.at_mut(index).ok_or(OutOfMemory)?;
         self.free = request.node.next();
         self.pending = self.pending.wrapping_add(1);
+        request.phase = Phase::Running;
+        Ok((index, request))
+    }
+
+    /// Takes a free entry for an exchange with a peer, with no buffer and nothing wrong so far.
+    pub(super) fn open_for(
+        &mut self,
+        envelope: Envelope,
+        flags: Flags,
+    ) -> Result<(u32, &mut Request), OutOfMemory> {
+        let (index, request) = self.open()?;
+        request.set_envelope(envelope);
+        (request.flags, request.result, request.detail) = (flags, Ok(()), 0);
+        (request.cursor, request.channel) = (Cursor::default(), Channel::USER);
         Ok((index, request))
     }
 
@@ -215,8 +321,22 @@ impl<S: ChunkSource> Requests<S> {
     fn recycle(&mut self, index: u32) {
         let Some(request) = self.table.at_mut(index) else { return };
         request.generation = request.generation.wrapping_add(1);
-        (request.state, request.audience) = (State::Free, Audience::Handle);
+        (request.phase, request.flags) = (Phase::Closed, Flags::empty());
         request.node.set_next(mem::replace(&mut self.free, index));
+    }
+
+    /// Ends the life of an entry's handle.
+    #[inline(never)]
+    fn close(&mut self, index: u32) {
+        let Some(request) = self.table.at_mut(index) else { return };
+        request.phase = Phase::Closed;
+        let is_idle = request.state == State::Idle;
+        if request.flags.contains(Flags::WATCHED) {
+            self.completed.remove(&mut self.table, index, node);
+        }
+        if is_idle {
+            self.recycle(index);
+        }
     }
 
     #[inline(always)]
@@ -224,45 +344,74 @@ impl<S: ChunkSource> Requests<S> {
         self.table.at_mut(index)
     }
 
+    /// The entry that a peer's frame names.
     #[inline(always)]
     pub(super) fn find(&mut self, id: RequestId) -> Option<&mut Request> {
         self.table.at_mut(id.index()).filter(|request| request.generation == id.generation())
     }
 
-    /// Ends a request that is on no queue, and whose buffer nobody else can touch any more.
-    #[inline(always)]
-    pub(super) fn end(
-        &mut self,
-        endpoints: &mut Endpoints<S>,
-        index: u32,
-        result: Result<(), Error>,
-    ) {
-        let Some(request) = self.table.at_mut(index) else { return };
-        if request.state.is_bound()
-            && let Some(endpoint) = endpoints.find(request.peer)
-        {
-            endpoint.requests = endpoint.requests.wrapping_sub(1);
-        }
-        (request.state, request.result) = (State::Ended, result);
-        self.pending = self.pending.wrapping_sub(1);
-        if request.audience != Audience::Handle {
-            self.announce(index);
-        }
-    }
-
-    #[inline(never)]
-    fn announce(&mut self, index: u32) {
-        match self.table.at(index).map(|request| request.audience) {
-            Some(Audience::Queue) => self.completed.push(&mut self.table, index, node),
-            _ => self.recycle(index),
-        }
+    /// The entry that a user's handle names.
+    pub(super) fn find_users(&mut self, id: RequestId) -> Result<&mut Request, Error> {
+        let is_users = |request: &&mut Request| {
+            request.phase != Phase::Closed && !request.flags.contains(Flags::DETACHED)
+        };
+        self.find(id).filter(is_users).ok_or(Error::StaleHandle)
     }
 }
 
 impl<P: Platform> Worker<P> {
-    #[inline(always)]
+    /// Ends a request that is on no queue, and whose buffer nobody else can touch any more.
     pub(super) fn end(&mut self, index: u32, result: Result<(), Error>) {
-        self.requests.end(&mut self.endpoints, index, result);
+        let Some(request) = self.requests.at(index) else { return };
+        if mem::replace(&mut request.state, State::Idle).is_bound()
+            && !request.flags.contains(Flags::GIVEN_UP)
+            && let Some(endpoint) = self.endpoints.find(request.peer)
+        {
+            endpoint.requests = endpoint.requests.wrapping_sub(1);
+        }
+        self.messages.pools.put(request.staged.take());
+        match request.phase {
+            Phase::Running => self.report(index, result),
+            Phase::Closed => self.requests.recycle(index),
+            Phase::Succeeded | Phase::Failed => {}
+        }
+    }
+
+    /// Ends a request with the result that it has.
+    pub(super) fn finish(&mut self, index: u32) {
+        if let Some(result) = self.requests.at(index).map(|request| request.result) {
+            self.end(index, result);
+        }
+    }
+
+    /// Tells the user that a running request has ended.
+    pub(super) fn report(&mut self, index: u32, result: Result<(), Error>) {
+        let Some(request) = self.requests.at(index) else { return };
+        request.result = result;
+        request.phase = if result.is_ok() { Phase::Succeeded } else { Phase::Failed };
+        let is_plain = request.flags.is_empty();
+        self.requests.pending = self.requests.pending.wrapping_sub(1);
+        if !is_plain {
+            self.announce(index);
+        }
+    }
+
+    /// Does what the flags of a request that has just been reported ask for.
+    #[inline(never)]
+    pub(super) fn announce(&mut self, index: u32) {
+        let Some(&mut Request { flags, .. }) = self.requests.at(index) else { return };
+        if flags.contains(Flags::TIMED) {
+            self.deadlines.cancel(index);
+        }
+        if flags.contains(Flags::CHILD) {
+            self.tell_parent(index);
+        }
+        if flags.contains(Flags::WATCHED) {
+            self.requests.completed.push(&mut self.requests.table, index, node);
+        }
+        if flags.contains(Flags::DETACHED) {
+            self.requests.close(index);
+        }
     }
 
     /// Whether the request has ended and its completion waits to be taken.
@@ -270,21 +419,22 @@ impl<P: Platform> Worker<P> {
     pub fn has_ended(&self, id: RequestId) -> bool {
         let request = self.requests.table.at(id.index());
         request.is_some_and(|request| {
-            request.state == State::Ended && request.generation == id.generation()
+            request.phase >= Phase::Succeeded && request.generation == id.generation()
         })
     }
 
     /// Takes a request's completion, if it has ended. Its handle is stale from then on.
     #[inline(always)]
     pub fn take(&mut self, id: RequestId) -> Option<Completion> {
-        let request = self.requests.find(id).filter(|request| request.state == State::Ended)?;
+        let request = self.requests.find(id).filter(|request| request.phase >= Phase::Succeeded)?;
         let envelope = Envelope { peer: request.peer, tag: request.tag, len: request.len };
-        let completion = Completion { envelope, result: request.result };
-        if request.audience == Audience::Queue {
-            self.requests.completed.remove(&mut self.requests.table, id.index(), node);
+        let result = if request.phase == Phase::Succeeded { Ok(()) } else { request.result };
+        if request.flags.is_empty() {
+            self.requests.recycle(id.index());
+        } else {
+            self.requests.close(id.index());
         }
-        self.requests.recycle(id.index());
-        Some(completion)
+        Some(Completion { envelope, result })
     }
 
     /// Has the request's end reported by [`next_completion`](Self::next_completion), even if it has
@@ -293,15 +443,13 @@ impl<P: Platform> Worker<P> {
     /// # Errors
     ///
     /// [`Error::StaleHandle`].
+    #[inline]
     pub fn watch(&mut self, id: RequestId) -> Result<(), Error> {
-        let is_users = |request: &&mut Request| {
-            request.state != State::Free && request.audience != Audience::Nobody
-        };
-        let request = self.requests.find(id).filter(is_users).ok_or(Error::StaleHandle)?;
-        if mem::replace(&mut request.audience, Audience::Queue) == Audience::Handle
-            && request.state == State::Ended
-        {
-            self.requests.announce(id.index());
+        let request = self.requests.find_users(id)?;
+        let is_due = request.phase != Phase::Running && !request.flags.contains(Flags::WATCHED);
+        request.flags |= Flags::WATCHED;
+        if is_due {
+            self.requests.completed.push(&mut self.requests.table, id.index(), node);
         }
         Ok(())
     }
@@ -314,17 +462,46 @@ impl<P: Platform> Worker<P> {
         Some((id, self.take(id)?))
     }
 
-    /// Ends a request with [`Error::Cancelled`] if no peer knows of it yet: a receive that has met
-    /// no message, or a send that is still queued. Any other goes on, and `false` is returned.
-    pub fn cancel(&mut self, id: RequestId) -> bool {
-        match self.requests.find(id).map(|request| (request.state, request.peer)) {
-            Some((State::Posted, _)) => {
-                self.tags.posted.remove(&mut self.requests.table, id.index())
+    /// Lets a request go on with nobody to learn of its end. Its handle is stale from now on, and
+    /// its buffer is lent for as long as it may be running.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::StaleHandle`].
+    pub fn detach(&mut self, id: RequestId) -> Result<(), Error> {
+        let request = self.requests.find_users(id)?;
+        match request.phase {
+            Phase::Running => {
+                request.flags = request.flags.difference(Flags::WATCHED) | Flags::DETACHED
             }
-            Some((state, peer)) if state.is_unsent() => self.unqueue_send(peer.index(), id.index()),
-            _ => return false,
+            _ => self.requests.close(id.index()),
         }
-        self.end(id.index(), Err(Error::Cancelled));
-        true
+        Ok(())
+    }
+
+    /// Starts a request for an operation of the caller's own, which can be watched, interrupted and
+    /// given a deadline like any other. Whatever ends it first, [`end_custom`](Self::end_custom)
+    /// must follow.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`].
+    pub fn start_custom(&mut self) -> Result<RequestId, Error> {
+        let envelope = Envelope { peer: EndpointId::NONE, tag: 0, len: 0 };
+        let (index, request) = self.requests.open_for(envelope, Flags::empty())?;
+        request.state = State::Custom;
+        Ok(request.id(index))
+    }
+
+    /// Says that such an operation is over. `result` counts unless it has been interrupted.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::StaleHandle`].
+    pub fn end_custom(&mut self, id: RequestId, result: Result<(), Error>) -> Result<(), Error> {
+        let request = self.requests.find(id).filter(|request| request.state == State::Custom);
+        request.ok_or(Error::StaleHandle)?;
+        self.end(id.index(), result);
+        Ok(())
     }
 }

@@ -23,7 +23,9 @@ impl<P: Platform> Worker<P> {
             endpoint.ledger.hold(message.stored_len());
         }
         match shelf {
-            Shelf::Unexpected => self.tags.unexpected.push(&mut self.messages.table, index),
+            Shelf::Unexpected(channel) => {
+                self.mailboxes.of(channel).unexpected.push(&mut self.messages.table, index)
+            }
             Shelf::Actives => self.actives.queue.push(&mut self.messages.table, index, node),
             Shelf::Claimed | Shelf::Free => {}
         }
@@ -36,7 +38,9 @@ impl<P: Platform> Worker<P> {
         let message = self.messages.table.at_mut(index)?;
         let claimed = (message.id(index), message.envelope);
         match core::mem::replace(&mut message.shelf, Shelf::Claimed) {
-            Shelf::Unexpected => self.tags.unexpected.remove(&mut self.messages.table, index),
+            Shelf::Unexpected(channel) => {
+                self.mailboxes.of(channel).unexpected.remove(&mut self.messages.table, index)
+            }
             Shelf::Actives => self.actives.queue.remove(&mut self.messages.table, index, node),
             Shelf::Claimed | Shelf::Free => {}
         }

@@ -2,23 +2,15 @@
 
 use super::buffer::Cursor;
 use super::endpoint::Assembly;
-use super::matching::{Posted, Unexpected};
 use super::message::Shelf;
-use super::request::{Audience, State};
+use super::request::{Flags, Phase, State};
 use super::wire::{Frame, Offer};
 use super::{
-    EndpointId, Envelope, Filter, MessageId, Platform, RecvBuffer, RequestId, SendBuffer, Worker,
+    Channel, EndpointId, Envelope, Filter, MessageId, Platform, RecvBuffer, RequestId, SendBuffer,
+    Worker,
 };
-use crate::memory::ChunkSource;
 use crate::transport::Link;
 use crate::{Error, View, Violation};
-
-#[derive(Debug)]
-pub(super) struct Tags<S: ChunkSource> {
-    pub(super) posted: Posted<S>,
-    pub(super) unexpected: Unexpected<S>,
-    pub(super) threshold: usize,
-}
 
 impl<P: Platform> Worker<P> {
     /// Starts to send a tagged message. It returns no request if the send has ended already.
@@ -36,12 +28,57 @@ impl<P: Platform> Worker<P> {
         tag: u64,
         buffer: SendBuffer,
     ) -> Result<Option<RequestId>, Error> {
-        let bytes = buffer.0;
-        let frame = Frame::Tag { len: bytes.len(), tag };
-        if self.send_at_once(peer, |endpoint| endpoint.short_bytes, frame, [bytes, View::EMPTY]) {
+        self.send_on(Channel::USER, peer, tag, buffer)
+    }
+
+    /// A [`send`](Self::send) on any channel.
+    ///
+    /// # Errors
+    ///
+    /// As for `send`.
+    #[inline(always)]
+    pub fn send_on(
+        &mut self,
+        channel: Channel,
+        peer: EndpointId,
+        tag: u64,
+        buffer: SendBuffer,
+    ) -> Result<Option<RequestId>, Error> {
+        if buffer.bytes().is_some_and(|bytes| self.try_send_on(channel, peer, tag, bytes)) {
             return Ok(None);
         }
-        self.queue_send(State::Tagged, peer, tag, &[], buffer)
+        self.queue_send((State::Tagged, channel), peer, tag, &[], buffer)
+    }
+
+    /// Does a [`send`](Self::send) if it can end in this call with one frame, and returns whether it
+    /// did. Otherwise nothing is sent, and `send` will say why if that is an error.
+    #[inline(always)]
+    pub fn try_send(&mut self, peer: EndpointId, tag: u64, bytes: View<'_>) -> bool {
+        self.try_send_on(Channel::USER, peer, tag, bytes)
+    }
+
+    #[inline(always)]
+    fn try_send_on(
+        &mut self,
+        channel: Channel,
+        peer: EndpointId,
+        tag: u64,
+        bytes: View<'_>,
+    ) -> bool {
+        let header = Frame::Tag { channel, len: bytes.len(), tag }.header();
+        self.send_short(peer, header, bytes) || self.send_whole(peer, tag, bytes, channel)
+    }
+
+    #[inline(never)]
+    fn send_whole(
+        &mut self,
+        peer: EndpointId,
+        tag: u64,
+        bytes: View<'_>,
+        channel: Channel,
+    ) -> bool {
+        let header = Frame::Tag { channel, len: bytes.len(), tag }.header();
+        self.send_at_once(peer, |endpoint| endpoint.short_bytes, header, [bytes, View::EMPTY])
     }
 
     /// Like [`send`](Self::send), but it does not end before a receive has matched the message.
@@ -55,7 +92,7 @@ impl<P: Platform> Worker<P> {
         tag: u64,
         buffer: SendBuffer,
     ) -> Result<Option<RequestId>, Error> {
-        self.queue_send(State::Synchronous, peer, tag, &[], buffer)
+        self.queue_send((State::Synchronous, Channel::USER), peer, tag, &[], buffer)
     }
 
     /// Starts to receive the oldest message that `filter` accepts, or else the next to arrive that
@@ -67,20 +104,44 @@ impl<P: Platform> Worker<P> {
     /// left no such message.
     #[inline(always)]
     pub fn recv(&mut self, filter: Filter, buffer: RecvBuffer) -> Result<RequestId, Error> {
-        if !self.tags.unexpected.is_empty()
-            && let Some(message) = self.tags.unexpected.find(&mut self.messages.table, filter)
+        if filter.peer == EndpointId::NONE
+            && self.mailboxes.of(filter.channel).unexpected.is_empty()
+            && self.requests.has_free()
         {
-            return self.recv_stored(message, buffer);
+            return self.post(filter, buffer);
         }
-        self.check_filter(filter)?;
+        // Only a word comes back from the call, so the common result stays in registers.
+        let mut result = Err(Error::OutOfMemory);
+        match self.recv_in_full(filter, buffer, &mut result) {
+            RequestId::NONE => result.and(Err(Error::OutOfMemory)),
+            id => Ok(id),
+        }
+    }
+
+    #[inline(never)]
+    fn recv_in_full(
+        &mut self,
+        filter: Filter,
+        buffer: RecvBuffer,
+        result: &mut Result<(), Error>,
+    ) -> RequestId {
+        let unexpected = &mut self.mailboxes.of(filter.channel).unexpected;
+        let started = match unexpected.find(&mut self.messages.table, filter) {
+            Some(message) => self.recv_stored(message, buffer),
+            None => self.check_filter(filter).and_then(|()| self.post(filter, buffer)),
+        };
+        *result = started.map(drop);
+        started.unwrap_or(RequestId::NONE)
+    }
+
+    #[inline(always)]
+    fn post(&mut self, filter: Filter, buffer: RecvBuffer) -> Result<RequestId, Error> {
         let (index, request) = self.requests.open()?;
         (request.tag, request.mask, request.peer) = (filter.tag, filter.mask, filter.peer);
-        (request.state, request.len, request.cursor) = (State::Posted, 0, Cursor::writing(buffer));
+        (request.channel, request.len, request.cursor) =
+            (filter.channel, 0, Cursor::writing(buffer));
         let id = request.id(index);
-        match self.tags.posted.reserve(&mut self.requests.table) {
-            Ok(()) => _ = self.tags.posted.insert(&mut self.requests.table, index),
-            Err(error) => self.end(index, Err(error.into())),
-        }
+        self.mailboxes.of(filter.channel).posted.push(&mut self.requests.table, index);
         Ok(id)
     }
 
@@ -126,31 +187,33 @@ impl<P: Platform> Worker<P> {
     ///
     /// [`Error::StaleHandle`].
     pub fn discard(&mut self, message: MessageId) -> Result<(), Error> {
-        let index = message.index();
-        let stored = self.messages.table.at(index).filter(|_| self.messages.is_claimed(message));
-        let stored = stored.ok_or(Error::StaleHandle)?;
-        let (envelope, offer) = (stored.envelope, stored.offer);
+        if !self.messages.is_claimed(message) {
+            return Err(Error::StaleHandle);
+        }
+        self.drop_message(message.index(), Ok(()));
+        Ok(())
+    }
+
+    /// Frees a message that is on no queue. If it was offered, its sender ends with `result`.
+    pub(super) fn drop_message(&mut self, index: u32, result: Result<(), Error>) {
+        let Some(stored) = self.messages.table.at(index) else { return };
+        let (envelope, offer, is_cut) = (stored.envelope, stored.offer, stored.is_cut);
         let missing = stored.stored_len().wrapping_sub(stored.filled as usize) as u32;
         self.free_message(index);
-        let Some(endpoint) =
-            self.endpoints.find(envelope.peer).filter(|endpoint| endpoint.is_alive())
-        else {
-            return Ok(());
+        let Some(endpoint) = self.endpoints.find(envelope.peer).filter(|it| it.is_alive()) else {
+            return;
         };
-        match (offer, missing) {
-            (None, 0) => {}
-            (None, _) => endpoint.assembly = Assembly::Skip(missing),
-            (Some(offer), _) => match self.requests.open() {
+        match offer {
+            None if missing == 0 || is_cut => {}
+            None => endpoint.assembly = Assembly::Skip(missing),
+            Some(offer) => match self.requests.open_for(envelope, Flags::DETACHED) {
                 Ok((index, request)) => {
-                    (request.state, request.audience) = (State::Posted, Audience::Nobody);
-                    (request.peer, request.len, request.cursor) =
-                        (envelope.peer, envelope.len, Cursor::default());
+                    request.result = result;
                     self.accept_offer(index, offer);
                 }
                 Err(error) => self.fail(envelope.peer.index(), error.into()),
             },
         }
-        Ok(())
     }
 
     #[inline(always)]
@@ -163,33 +226,34 @@ impl<P: Platform> Worker<P> {
     }
 
     fn look_for(&mut self, filter: Filter) -> Result<Option<u32>, Error> {
-        let found = self.tags.unexpected.find(&mut self.messages.table, filter);
+        let found =
+            self.mailboxes.of(filter.channel).unexpected.find(&mut self.messages.table, filter);
         if found.is_none() {
-            self.check_filter(filter)?;
+            self.lost.map_or_else(|| self.check_filter(filter), Err)?;
             self.credits.has_missed = true;
         }
         Ok(found)
     }
 
     /// Starts a receive of a stored message.
-    #[inline(never)]
     fn recv_stored(&mut self, stored: u32, buffer: RecvBuffer) -> Result<RequestId, Error> {
-        let (index, request) = self.requests.open()?;
         let message = self.messages.table.at(stored).ok_or(Error::StaleHandle)?;
-        let (Envelope { peer, tag, len }, offer, is_whole) =
-            (message.envelope, message.offer, message.is_whole());
-        (request.peer, request.tag, request.len) = (peer, tag, len);
-        (request.state, request.cursor) = (State::Posted, Cursor::writing(buffer));
+        let (index, request) = self.requests.open()?;
+        let (peer, offer) = (message.envelope.peer, message.offer);
+        let (is_whole, is_cut) = (message.is_whole(), message.is_cut);
+        request.cursor = Cursor::writing(buffer);
+        request.meet(message.envelope);
         // SAFETY: the cursor was just made for writing.
-        unsafe { request.cursor.write(message.parts().1) };
-        let (id, fit) = (request.id(index), request.fit());
+        unsafe { request.absorb(message.parts().1) };
+        let (id, result) = (request.id(index), request.result);
         self.unshelve(stored);
         self.free_message(stored);
-        match (self.endpoints.check(peer), offer) {
-            _ if is_whole => self.end(index, fit),
-            (Err(cause), _) => self.end(index, Err(cause)),
-            (Ok(_), Some(offer)) => self.accept_offer(index, offer),
-            (Ok(_), None) => self.assemble(peer.index(), index),
+        match offer {
+            _ if is_whole => self.report(index, result),
+            _ if is_cut => self.report(index, Err(Error::Withdrawn)),
+            _ if let Err(cause) = self.endpoints.check(peer) => self.report(index, Err(cause)),
+            Some(offer) => self.accept_offer(index, offer),
+            None => self.assemble(peer.index(), index),
         }
         Ok(id)
     }
@@ -201,60 +265,83 @@ impl<P: Platform> Worker<P> {
     }
 
     /// Takes the posted receive that a message meets, and gives it the envelope.
-    #[inline(always)]
-    fn match_posted(&mut self, envelope: Envelope) -> Option<u32> {
-        let index = self.tags.posted.find(&self.requests.table, envelope.tag, envelope.peer);
-        self.requests.at(index)?;
-        self.tags.posted.remove(&mut self.requests.table, index);
-        let request = self.requests.at(index)?;
-        (request.peer, request.tag, request.len) = (envelope.peer, envelope.tag, envelope.len);
+    #[inline]
+    fn match_posted(&mut self, channel: Channel, envelope: Envelope) -> Option<u32> {
+        let posted = &mut self.mailboxes.of(channel).posted;
+        let index = posted.find(&mut self.requests.table, envelope.tag, envelope.peer);
+        self.requests.at(index)?.meet(envelope);
+        posted.remove(&mut self.requests.table, index);
         Some(index)
     }
 
+    /// A shortcut to [`on_tag`](Self::on_tag) for a whole message that simply fits the oldest
+    /// receive of all. If this is not one, it changes nothing and returns `false`.
     #[inline(always)]
-    pub(super) fn on_tag(&mut self, envelope: Envelope, payload: View<'_>) -> Result<(), Error> {
+    pub(super) fn on_expected_tag(
+        &mut self,
+        peer: EndpointId,
+        tag: u64,
+        payload: View<'_>,
+    ) -> bool {
+        let posted = &mut self.mailboxes.of(Channel::USER).posted;
+        let Some(request) = posted.first_for(&mut self.requests.table, tag, peer) else {
+            return false;
+        };
+        let Some(room) = request.cursor.room_for(payload.len()) else { return false };
+        request.set_envelope(Envelope { peer, tag, len: payload.len() });
+        (request.state, request.phase) = (State::Idle, Phase::Succeeded);
+        let is_plain = request.flags.is_empty();
+        let index = posted.remove_first(&mut self.requests.table);
+        self.requests.pending = self.requests.pending.wrapping_sub(1);
+        // SAFETY: a posted receive has a cursor for writing, and the payload fits.
+        unsafe { payload.copy_to_raw(room) };
+        if !is_plain {
+            self.announce(index);
+        }
+        true
+    }
+
+    pub(super) fn on_tag(
+        &mut self,
+        channel: Channel,
+        envelope: Envelope,
+        payload: View<'_>,
+    ) -> Result<(), Error> {
         if payload.len() > envelope.len {
             return Err(Violation::BadLength.into());
         }
-        let Some(index) = self.match_posted(envelope) else {
-            return self.keep_tag(envelope, payload);
+        let (link, is_whole) = (envelope.peer.index(), payload.len() == envelope.len);
+        let Some(index) = self.match_posted(channel, envelope) else {
+            let shelf = Shelf::Unexpected(channel);
+            let index = self.store_message(shelf, envelope, [View::EMPTY, payload], None)?;
+            if !is_whole && let Some(endpoint) = self.endpoints.at(link) {
+                endpoint.assembly = Assembly::Message(index);
+            }
+            return Ok(());
         };
-        let Some(request) = self.requests.at(index) else { return Ok(()) };
-        // SAFETY: a posted receive has a cursor for writing.
-        unsafe { request.cursor.write(payload) };
-        if payload.len() == envelope.len {
-            let fit = request.fit();
-            self.end(index, fit);
-        } else {
-            self.assemble(envelope.peer.index(), index);
+        if let Some(request) = self.requests.at(index) {
+            // SAFETY: a posted receive has a cursor for writing.
+            unsafe { request.absorb(payload) };
         }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn keep_tag(&mut self, envelope: Envelope, payload: View<'_>) -> Result<(), Error> {
-        let index =
-            self.store_message(Shelf::Unexpected, envelope, [View::EMPTY, payload], None)?;
-        if payload.len() != envelope.len
-            && let Some(endpoint) = self.endpoints.find(envelope.peer)
-        {
-            endpoint.assembly = Assembly::Message(index);
+        if is_whole {
+            self.finish(index)
+        } else {
+            self.assemble(link, index)
         }
         Ok(())
     }
 
     pub(super) fn on_tag_offer(
         &mut self,
+        channel: Channel,
         envelope: Envelope,
         payload: View<'_>,
     ) -> Result<(), Error> {
         let (offer, _) = Offer::parse(payload)?;
-        match self.match_posted(envelope) {
+        let shelf = Shelf::Unexpected(channel);
+        match self.match_posted(channel, envelope) {
             Some(index) => self.accept_offer(index, offer),
-            None => {
-                _ =
-                    self.store_message(Shelf::Unexpected, envelope, [View::EMPTY; 2], Some(offer))?
-            }
+            None => _ = self.store_message(shelf, envelope, [View::EMPTY; 2], Some(offer))?,
         }
         Ok(())
     }
@@ -279,18 +366,33 @@ impl<P: Platform> Worker<P> {
             Assembly::Request(index) => {
                 let request = self.requests.at(index).ok_or(Violation::Unsolicited)?;
                 let missing = after(request.len.wrapping_sub(request.cursor.moved()))?;
-                // SAFETY: it is a receive, and it ends only here or with its endpoint.
-                unsafe { request.cursor.write(payload) };
+                // SAFETY: it is a receive, which is running or has let go of its buffer.
+                unsafe { request.absorb(payload) };
                 missing
             }
         };
         if missing == 0 {
             endpoint.assembly = Assembly::None;
-            if let Assembly::Request(index) = assembly
-                && let Some(fit) = self.requests.at(index).map(|request| request.fit())
-            {
-                self.end(index, fit);
+            if let Assembly::Request(index) = assembly {
+                self.finish(index);
             }
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_cut(&mut self, link: Link) -> Result<(), Violation> {
+        let endpoint = self.endpoints.at(link).ok_or(Violation::Unsolicited)?;
+        match core::mem::take(&mut endpoint.assembly) {
+            Assembly::None => return Err(Violation::Unsolicited),
+            Assembly::Skip(_) => {}
+            Assembly::Request(index) => self.end(index, Err(Error::Withdrawn)),
+            Assembly::Message(index) => match self.messages.table.at_mut(index) {
+                Some(message) if message.shelf == Shelf::Claimed => message.is_cut = true,
+                _ => {
+                    self.unshelve(index);
+                    self.free_message(index);
+                }
+            },
         }
         Ok(())
     }

@@ -1,23 +1,24 @@
-//! The worker, which owns the tables and routes what the transport reports.
+//! The worker, which owns the tables and routes the transport's events.
 
 use core::fmt;
 
 use bellwire_hal::Clock;
 
 use super::active::Actives;
-use super::credit::Credits;
-use super::endpoint::{self, Assembly, Endpoint, Endpoints};
-use super::matching::{Posted, Unexpected};
+use super::credit::{Credits, TIMER_RESOLUTION_NS};
+use super::endpoint::{self, Endpoint, Endpoints};
+use super::matching::Mailboxes;
 use super::message::Messages;
 use super::outgoing::{QUOTA, Queue};
+use super::remote::Remotes;
 use super::request::Requests;
-use super::tag::Tags;
-use super::wire::{Frame, MAX_EAGER_BYTES, Offer};
-use super::{Config, EndpointId, Envelope, Platform};
+use super::wire::MAX_EAGER_BYTES;
+use super::{Config, EndpointId, Platform};
 use crate::arbiter::Arbiter;
 use crate::list::List;
-use crate::transport::{Event, Header, Limits, Link, MIN_PAYLOAD_BYTES, Transport};
-use crate::{Error, Refusal, View, Violation};
+use crate::timer::Wheel;
+use crate::transport::{Event, Glance, Limits, Link, MIN_PAYLOAD_BYTES, Transport};
+use crate::{Error, Refusal, View};
 
 /// How many polls share one reading of the clock while no timer is set.
 const POLLS_PER_TICK: u32 = 1024;
@@ -65,13 +66,20 @@ pub struct Worker<P: Platform> {
     pub(super) endpoints: Endpoints<P::Source>,
     pub(super) requests: Requests<P::Source>,
     pub(super) transport: P::Transport,
-    pub(super) tags: Tags<P::Source>,
+    pub(super) mailboxes: Mailboxes<P::Source>,
+    /// The longest tagged message that is sent before its receive is posted.
+    pub(super) threshold: usize,
+    pub(super) remotes: Remotes<P::Source>,
+    /// A timer for each request that has a deadline.
+    pub(super) deadlines: Wheel<P::Source>,
     pub(super) actives: Actives,
     pub(super) messages: Messages<P::Source>,
     pub(super) credits: Credits<P::Source>,
     pub(super) arbiter: Arbiter<P::Source>,
     /// Endpoints whose failure has not been reported.
     pub(super) failed: List,
+    /// Why the transport is of no more use, if it is not.
+    pub(super) lost: Option<Error>,
     pub(super) stats: Stats,
     pub(super) clock: P::Clock,
 }
@@ -90,16 +98,16 @@ impl<P: Platform> Worker<P> {
             endpoints: Endpoints::new(source.clone(), config.seed),
             requests: Requests::new(source.clone()),
             transport,
-            tags: Tags {
-                posted: Posted::new(source.clone()),
-                unexpected: Unexpected::new(&source),
-                threshold: config.rendezvous_threshold.min(MAX_EAGER_BYTES),
-            },
+            mailboxes: Mailboxes::new(&source),
+            threshold: config.rendezvous_threshold.min(MAX_EAGER_BYTES),
+            remotes: Remotes::new(source.clone()),
+            deadlines: Wheel::new(source.clone(), TIMER_RESOLUTION_NS),
             actives: Actives::default(),
             messages: Messages::new(source.clone(), config.seed),
             credits: Credits::new(source.clone(), &config),
             arbiter: Arbiter::new(source, QUOTA),
             failed: List::EMPTY,
+            lost: None,
             stats: Stats::default(),
             clock,
         }
@@ -128,7 +136,7 @@ impl<P: Platform> Worker<P> {
                 .table
                 .iter()
                 .filter(|endpoint| endpoint.state != endpoint::State::Vacant)
-                .count(),
+                .fold(0, |count, _| count.wrapping_add(1)),
             pending_requests: self.requests.pending as usize,
             unexpected_messages: self.messages.count,
             unexpected_bytes: self.messages.total_bytes,
@@ -162,31 +170,54 @@ impl<P: Platform> Worker<P> {
     #[inline(always)]
     pub fn poll(&mut self) -> Progress {
         self.until_tick = self.until_tick.wrapping_sub(1);
-        let mut progress = Progress::Idle;
+        if self.until_tick != 0 && !self.has_chores && !self.actives.has_in_place() {
+            match self.transport.glance() {
+                Glance::Frame(link, header, payload) => {
+                    // SAFETY: the payload came from the transport's latest call.
+                    let payload = unsafe { in_place(payload) };
+                    self.on_frame(link, header, payload);
+                    return Progress::Busy;
+                }
+                Glance::Nothing => return Progress::Idle,
+                Glance::Unsure => {}
+            }
+        }
+        // Only a flag comes back from the call, so the common results stay in registers.
+        let mut failure = None;
+        match (self.poll_in_full(&mut failure), failure) {
+            (false, _) => Progress::Idle,
+            (true, None) => Progress::Busy,
+            (true, Some((peer, cause))) => Progress::Failed(peer, cause),
+        }
+    }
+
+    /// Returns whether there was anything to do.
+    #[inline(never)]
+    fn poll_in_full(&mut self, failure: &mut Option<(EndpointId, Error)>) -> bool {
+        let mut has_worked = false;
         if self.until_tick == 0 || self.has_chores || self.actives.has_in_place() {
-            progress = self.do_chores();
-            if let Progress::Failed(..) = progress {
-                return progress;
+            has_worked = self.do_chores(failure);
+            if failure.is_some() {
+                return true;
             }
         }
         match self.transport.poll() {
-            None => return progress,
+            None => return has_worked,
             Some(Event::Frame(link, header, payload)) => {
-                // SAFETY: the payload lasts until the transport's next poll, tick or arm. Only an
-                // active message is left in place, and `shelve_arrival` comes before all three.
-                let payload = unsafe { View::from_raw(payload.as_ptr(), payload.len()) };
-                if let Err(cause) = self.on_frame(link, header, payload) {
-                    self.fail(link, cause);
-                }
+                // SAFETY: the payload came from the transport's latest call.
+                let payload = unsafe { in_place(payload) };
+                self.on_frame(link, header, payload);
             }
             Some(Event::Worked) => {}
             Some(Event::Opened(link, limits)) => self.on_opened(link, limits),
             Some(Event::Room(link)) => self.on_room(link),
             Some(Event::Got(index, result)) => self.on_got(index, result),
+            Some(Event::Accessed(index, result)) => self.on_accessed(index, result),
             Some(Event::Failed(link, cause)) => self.fail(link, cause),
             Some(Event::Released(link)) => self.on_released(link),
+            Some(Event::Lost(cause)) => return self.on_lost(cause) == Progress::Busy,
         }
-        Progress::Busy
+        true
     }
 
     /// Prepares to sleep, and returns `false` if there is work to poll for instead. Otherwise make
@@ -199,105 +230,40 @@ impl<P: Platform> Worker<P> {
 
     /// When the next timer falls due, by the platform's clock.
     pub fn deadline_ns(&self) -> Option<u64> {
-        self.credits.timers.next_deadline()
+        let own = [&self.credits.timers, &self.deadlines].map(Wheel::next_deadline);
+        own.into_iter().chain([self.transport.deadline_ns()]).flatten().min()
     }
 
     #[inline(never)]
-    fn do_chores(&mut self) -> Progress {
+    fn do_chores(&mut self, failure: &mut Option<(EndpointId, Error)>) -> bool {
         self.shelve_arrival();
+        let mut has_worked = false;
         if self.until_tick == 0 {
             let now_ns = self.clock.now_ns();
             self.transport.tick(now_ns);
             self.grant_slowly(now_ns);
-            self.until_tick = if self.credits.timers.is_empty() { POLLS_PER_TICK } else { 1 };
+            has_worked = self.enforce_deadlines(now_ns);
+            let has_timers = !self.credits.timers.is_empty() || !self.deadlines.is_empty();
+            self.until_tick = if has_timers { 1 } else { POLLS_PER_TICK };
         }
-        if let Some((peer, cause)) = self.next_failure() {
-            return Progress::Failed(peer, cause);
+        *failure = self.next_failure();
+        if failure.is_none() {
+            has_worked |= self.dispatch();
+            self.has_chores = !self.arbiter.is_idle() || !self.failed.is_empty();
         }
-        let has_sent = self.dispatch();
-        self.has_chores = !self.arbiter.is_idle();
-        if has_sent { Progress::Busy } else { Progress::Idle }
-    }
-
-    #[inline(always)]
-    fn on_frame(
-        &mut self,
-        link: Link,
-        header: Header,
-        payload: View<'static>,
-    ) -> Result<(), Error> {
-        let Some(endpoint) = self.endpoints.at(link).filter(|endpoint| endpoint.is_alive()) else {
-            return Ok(());
-        };
-        let peer = endpoint.id;
-        let is_low = match Frame::parse(header)? {
-            Frame::Tag { len, tag } => {
-                let is_low = self.admit(link, len)?;
-                self.on_tag(Envelope { peer, tag, len }, payload)?;
-                is_low
-            }
-            Frame::Active { header_len, id } => {
-                let is_low = self.admit(link, payload.len())?;
-                self.on_active(peer, id, header_len, payload)?;
-                is_low
-            }
-            _ => self.on_rarer_frame(peer, header, payload)?,
-        };
-        if is_low {
-            self.review_credit(link);
-        }
-        Ok(())
-    }
-
-    /// Returns whether the sender's credit is low.
-    #[inline(never)]
-    fn on_rarer_frame(
-        &mut self,
-        peer: EndpointId,
-        header: Header,
-        payload: View<'_>,
-    ) -> Result<bool, Error> {
-        let (link, mut is_low) = (peer.index(), false);
-        match Frame::parse(header)? {
-            Frame::TagOffer { len, tag } => {
-                is_low = self.admit(link, 0)?;
-                self.on_tag_offer(Envelope { peer, tag, len }, payload)?;
-            }
-            Frame::ActiveOffer { len, id } => {
-                let (offer, header) = Offer::parse(payload)?;
-                is_low = self.admit(link, header.len())?;
-                self.on_active_offer(Envelope { peer, tag: id.into(), len }, offer, header)?;
-            }
-            Frame::More => self.on_more(link, payload)?,
-            Frame::Ready { len, send } => self.on_ready(peer, send, len, payload)?,
-            Frame::Data { offset, recv } => self.on_data(peer, recv, offset, payload)?,
-            Frame::Done { is_bad_buffer, send } => self.on_done(peer, send, is_bad_buffer)?,
-            Frame::Credit(credit) => self.on_credit(link, credit),
-            Frame::Tag { .. } | Frame::Active { .. } => {}
-        }
-        Ok(is_low)
-    }
-
-    /// Charges a new message that may need `len` bytes. Returns whether the sender's credit is low.
-    #[inline(always)]
-    fn admit(&mut self, link: Link, len: usize) -> Result<bool, Violation> {
-        let endpoint =
-            self.endpoints.at(link).filter(|endpoint| endpoint.assembly == Assembly::None);
-        let ledger = &mut endpoint.ok_or(Violation::Unsolicited)?.ledger;
-        ledger.spend(len)?;
-        Ok(ledger.is_below(self.credits.low_mark))
+        has_worked
     }
 
     #[cold]
     fn on_opened(&mut self, link: Link, limits: Limits) {
-        let threshold = self.tags.threshold as u32;
+        let threshold = self.threshold as u32;
         let Some(endpoint) = self.occupy(link).ok().filter(|endpoint| endpoint.is_alive()) else {
             return;
         };
         if limits.payload_bytes < MIN_PAYLOAD_BYTES {
             return self.fail(link, Error::Refused(Refusal::BadHandshake));
         }
-        endpoint.state = endpoint::State::Open;
+        (endpoint.state, endpoint.holds_frames) = (endpoint::State::Open, limits.holds_frames);
         endpoint.payload_bytes = limits.payload_bytes.min(MAX_EAGER_BYTES as u32);
         endpoint.short_bytes = endpoint.payload_bytes.min(threshold);
         self.on_room(link);
@@ -305,6 +271,7 @@ impl<P: Platform> Worker<P> {
 
     #[inline(never)]
     fn on_room(&mut self, link: Link) {
+        self.end_held(link);
         if self
             .endpoints
             .at(link)
@@ -314,6 +281,18 @@ impl<P: Platform> Worker<P> {
         }
         self.resume(link);
     }
+}
+
+/// Frees a frame's payload from the borrow of the transport.
+///
+/// # Safety
+///
+/// It lasts until the transport's next glance, poll, tick or arm. Only an active message is left in
+/// place, and `shelve_arrival` comes before all four.
+#[inline(always)]
+unsafe fn in_place(payload: View<'_>) -> View<'static> {
+    // SAFETY: the caller's promise.
+    unsafe { View::from_raw(payload.as_ptr(), payload.len()) }
 }
 
 impl<P: Platform> fmt::Debug for Worker<P> {

@@ -37,7 +37,7 @@ use core::num::NonZeroU32;
 use super::slot::{LINE_BYTES, Slots};
 use super::{APART_BYTES, Corrupt, Frame, Header, INLINE_BYTES, PushError, Region, ShapeError};
 use crate::View;
-use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicU32, Place};
 use crate::view::{Gather, gathered_len};
 
@@ -46,7 +46,7 @@ const NOBODY: u32 = 0;
 
 /// Two laps of the largest ring. A producer that is still looking for the end of the order after
 /// that is being outrun, or misled by corrupt stamps, and reports a full ring rather than spin.
-const APPEND_TRIES: u32 = 1 << 17;
+const APPEND_TRIES: u32 = if cfg!(loom) { 8 } else { 1 << 17 };
 
 /// The size of a ring. All ends must agree on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -241,7 +241,7 @@ impl<'a> Producer<'a> {
             position = (lap | (position & ring.slots.mask)).wrapping_add(1);
         }
         // ORDERING: releases our writes to the exchange in the slot's next `claim`.
-        ring.slots.at(slot).owner().store(NOBODY, SeqCst);
+        ring.slots.at(slot).owner().store(NOBODY, Release);
         Err(PushError::Full)
     }
 }
@@ -312,7 +312,7 @@ impl<'a> Consumer<'a> {
         let freed = |&slot: &u32| {
             slots.at(slot).owner().compare_exchange(name.get(), NOBODY, Relaxed, Relaxed).is_ok()
         };
-        (0..slots.count()).filter(freed).count()
+        (0..slots.count()).filter(freed).fold(0, |count, _| count.wrapping_add(1))
     }
 
     #[inline(always)]

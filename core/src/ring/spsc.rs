@@ -23,7 +23,7 @@
 
 use core::marker::PhantomData;
 
-use super::slot::{LINE_BYTES, Slots, whole_lines};
+use super::slot::{LINE_BYTES, Slot, Slots, whole_lines};
 use super::{APART_BYTES, Corrupt, Frame, Header, INLINE_BYTES, PushError, Region, ShapeError};
 use crate::View;
 use crate::sync::Ordering::{Acquire, Release};
@@ -219,10 +219,28 @@ impl<'a> Producer<'a> {
             unsafe { slot.write(header, payload, Some(self.ring.spill(self.next.bytes))) };
             self.next.bytes = self.next.bytes.wrapping_add(bytes);
         }
+        self.publish(&slot);
+        Ok(())
+    }
+
+    /// Appends a frame if it is inline and room for it is known of, and returns whether it did.
+    #[inline(always)]
+    pub(crate) fn push_short(&mut self, header: Header, payload: View<'_>) -> bool {
+        if payload.len() > INLINE_BYTES || self.next.slots == self.limit.slots {
+            return false;
+        }
+        let slot = self.ring.slots.at(self.next.slots);
+        // SAFETY: the slot is before the limit, so the consumer has freed it.
+        unsafe { slot.write(header, [payload, View::EMPTY], None) };
+        self.publish(&slot);
+        true
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, slot: &Slot) {
         self.next.slots = self.next.slots.wrapping_add(1);
         // ORDERING: pairs with the load in `Consumer::is_ready`, and follows the frame.
         slot.stamp().store(self.next.slots, Release);
-        Ok(())
     }
 
     /// Whether the longest frame would fit.
@@ -300,7 +318,7 @@ impl<'a> Consumer<'a> {
     /// Whether a frame is ready.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        // ORDERING: pairs with the store in `Producer::push_gather`.
+        // ORDERING: pairs with the store in `Producer::publish`.
         self.ring.slots.at(self.next.slots).stamp().load(Acquire) == self.next.slots.wrapping_add(1)
     }
 
@@ -322,18 +340,34 @@ impl<'a> Consumer<'a> {
     /// A frame [is ready](Self::is_ready), and the result is not used after [`free`](Self::free).
     #[inline(always)]
     pub(crate) unsafe fn take(&mut self) -> Result<Frame<'a>, Corrupt> {
+        // SAFETY: the caller's promise.
+        let frame = unsafe { self.peek() };
+        self.pass(frame.as_ref().map_or(0, |frame| frame.payload.len()));
+        frame
+    }
+
+    /// The next frame, which stays the next.
+    ///
+    /// # Safety
+    ///
+    /// As for [`take`](Self::take).
+    #[inline(always)]
+    pub(crate) unsafe fn peek(&self) -> Result<Frame<'a>, Corrupt> {
         let slot = self.ring.slots.at(self.next.slots);
+        // SAFETY: `Ring::spill` has room for `payload_bytes`, and the slot is ours until `free`.
+        unsafe { slot.read(self.ring.payload_bytes, |_| self.ring.spill(self.next.bytes)) }
+    }
+
+    /// Goes past the next frame, whose payload has `len` bytes.
+    #[inline(always)]
+    pub(crate) fn pass(&mut self, len: usize) {
         self.next.slots = self.next.slots.wrapping_add(1);
-        let spill = |len| {
-            let place = self.ring.spill(self.next.bytes);
-            self.next.bytes = self.next.bytes.wrapping_add(whole_lines(len));
+        if len > INLINE_BYTES {
+            self.next.bytes = self.next.bytes.wrapping_add(whole_lines(len as u32));
             if self.next.bytes.wrapping_sub(self.freed.bytes) >= self.ring.circle_bytes / 4 {
                 self.batch_end = self.next.slots;
             }
-            place
-        };
-        // SAFETY: `Ring::spill` has room for `payload_bytes`, and the slot is ours until `free`.
-        unsafe { slot.read(self.ring.payload_bytes, spill) }
+        }
     }
 
     /// Whether it is time to [`free`](Self::free). Until it is, less than a quarter of the ring is

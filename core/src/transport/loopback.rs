@@ -53,6 +53,8 @@ struct Exposure {
     /// Where the next byte goes, and how many are wanted.
     target: Option<NonNull<[u8]>>,
     token: u32,
+    /// Tells its key from those that it had before.
+    serial: u64,
 }
 
 // SAFETY: the caller of `get` gave up the target until its event, on whichever thread that comes.
@@ -68,7 +70,17 @@ impl<S: ChunkSource> Loopback<S> {
         Self { ends: None, state: State::Vacant, was_full: false, exposures, fetching: 0, memory }
     }
 
-    /// Whether the link has been asked for and not released. If not, there is nothing to poll.
+    /// Whether there is nothing to poll for.
+    #[inline(always)]
+    pub fn is_quiet(&self) -> bool {
+        self.state == State::Vacant
+            || (self.state == State::Open
+                && !self.was_full
+                && self.fetching == 0
+                && !self.ends.as_ref().is_some_and(|(_, consumer)| consumer.is_ready()))
+    }
+
+    /// Whether the link has been asked for and not released.
     #[inline(always)]
     pub fn is_in_use(&self) -> bool {
         self.state != State::Vacant
@@ -172,11 +184,7 @@ unsafe impl<S: ChunkSource> Transport for Loopback<S> {
     }
 
     fn arm(&mut self) -> bool {
-        let has_frame = self.ends.as_ref().is_some_and(|(_, consumer)| consumer.is_ready());
-        matches!(self.state, State::Vacant | State::Open)
-            && !has_frame
-            && !self.was_full
-            && self.fetching == 0
+        self.is_quiet()
     }
 
     unsafe fn expose(&mut self, _: Link, buffer: View<'_>) -> Option<Key> {
@@ -186,7 +194,8 @@ unsafe impl<S: ChunkSource> Transport for Loopback<S> {
         let (index, exposure) = (0..u32::MAX).zip(self.exposures.iter_mut()).find(is_free)?;
         // SAFETY: the caller keeps the buffer readable until `withdraw` forgets it.
         exposure.rest = Some(unsafe { View::from_raw(buffer.as_ptr(), buffer.len()) });
-        Some([index.into(), 0])
+        exposure.serial = exposure.serial.wrapping_add(1);
+        Some([index.into(), exposure.serial])
     }
 
     fn withdraw(&mut self, _: Link, [index, _]: Key) {
@@ -195,14 +204,20 @@ unsafe impl<S: ChunkSource> Transport for Loopback<S> {
         }
     }
 
+    fn revoke(&mut self, link: Link, key: Key) -> bool {
+        self.withdraw(link, key);
+        true
+    }
+
     unsafe fn get(
         &mut self,
         _: Link,
-        [index, _]: Key,
+        [index, serial]: Key,
         buffer: NonNull<[u8]>,
         token: u32,
     ) -> Result<(), GetError> {
-        let exposure = self.exposures.at_mut(index as u32).ok_or(GetError::Unavailable)?;
+        let exposure = self.exposures.at_mut(index as u32).filter(|it| it.serial == serial);
+        let exposure = exposure.ok_or(GetError::Unavailable)?;
         let bit = 1u32.wrapping_shl(index as u32);
         if self.fetching & bit != 0 || exposure.rest.is_none_or(|rest| rest.len() < buffer.len()) {
             return Err(GetError::Unavailable);

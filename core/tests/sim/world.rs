@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use crate::buffer::Buffer;
 use crate::common::Heap;
-use crate::model::{Ledger, Model, Role};
+use crate::model::{Kind, Ledger, Model, Role};
 use crate::net::{Address, EndId, Net, Port, Shared};
 use crate::trace::{Machine, Seen, Trace};
 
@@ -125,12 +125,18 @@ impl World {
                         None if outcome.was_refused => Error::OutOfMemory,
                         None => panic!("an endpoint ended for no reason"),
                     };
+                    let lost = call.storing.take_if(|_| outcome.was_refused);
+                    lost.inspect(|&lost| self.model.ledgers[node].forget(lost));
                     self.model.on_end(node, end, cause);
                 }
                 Trace::Refused => {
                     self.count("allocation refused");
                     outcome.was_refused = true;
-                    call.storing.take().inspect(|&lost| self.model.ledgers[node].forget(lost));
+                    // A tagged message may only have been refused an index of the receives.
+                    let is_active =
+                        |&mut it: &mut usize| self.model.messages[it].kind == Kind::Active;
+                    let lost = call.storing.take_if(is_active);
+                    lost.inspect(|&lost| self.model.ledgers[node].forget(lost));
                 }
             }
         }

@@ -9,7 +9,8 @@ mod socket;
 
 pub(crate) use memory::{Mapping, Pages, create_segment};
 pub(crate) use process::{
-    barrier, descriptor_limit, open_pidfd, read_process, register_for_barriers, spawn, write_process,
+    barrier, descriptor_limit, open_pidfd, read_process, register_for_barriers, spawn,
+    write_process,
 };
 pub(crate) use signal::{Alarm, Bell, Epoll, Monotonic, any_has_ended, wait_readable};
 pub(crate) use socket::{Listener, Received, Socket, SocketName};

@@ -11,6 +11,7 @@ use bellwire_core::{Error as Cause, View};
 use super::Service;
 use super::contact::Contact;
 use super::station::{Card, Station};
+use crate::links::Links;
 use crate::os::{self, Bell, Mapping, Pages};
 use crate::{Address, Error, Result, Settings};
 
@@ -41,6 +42,7 @@ impl Port {
         settings: &Settings,
         address: &Address,
         bell: &Arc<Bell>,
+        links: &Links,
         pages: Pages,
     ) -> Result<Shm<Self, Pages>> {
         let mut geometry = geometry(settings);
@@ -64,7 +66,7 @@ impl Port {
             bell: Arc::clone(bell),
             pidfd: service.pidfd.clone(),
             has_news: Arc::clone(&has_news),
-            max_peers: settings.max_peers,
+            links: links.clone(),
         };
         service.stations().insert(serial, Station::new(card, Arc::clone(&service.epoll)));
         let (may_copy, service) = (settings.shm_cross_memory, Arc::clone(service));

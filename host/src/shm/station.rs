@@ -19,6 +19,7 @@ use super::contact::Contact;
 use super::handshake::{Heard, Message};
 use crate::Address;
 use crate::address::{Secret, WorkerId};
+use crate::links::Links;
 use crate::os::{self, Bell, Epoll, Socket};
 
 /// News, and with `Up` the contact that keeps its inbox mapped.
@@ -77,7 +78,7 @@ pub(super) struct Card {
     pub(super) bell: Arc<Bell>,
     pub(super) pidfd: Option<Arc<OwnedFd>>,
     pub(super) has_news: Arc<AtomicBool>,
-    pub(super) max_peers: u32,
+    pub(super) links: Links,
 }
 
 impl Card {
@@ -97,8 +98,6 @@ pub(super) struct Station {
     lines: HashMap<Link, Line>,
     /// The link that a `connect` to each peer returns.
     by_peer: HashMap<WorkerId, Link>,
-    /// The last identities of released links. Link 0 is the loopback's.
-    spare: Vec<Identity>,
     reports: VecDeque<Report>,
 }
 
@@ -109,7 +108,6 @@ impl Station {
             epoll,
             lines: HashMap::new(),
             by_peer: HashMap::new(),
-            spare: Vec::new(),
             reports: VecDeque::new(),
         }
     }
@@ -139,20 +137,16 @@ impl Station {
         Some(self.lines.get(self.by_peer.get(&peer)?)?.identity)
     }
 
-    /// An identity that no line has. It is taken by entering a line under it.
-    fn vacancy(&self) -> Result<Identity, Refusal> {
-        match self.spare.last() {
-            Some(last) => Ok(last.successor()),
-            None if self.lines.len() < self.card.max_peers as usize => {
-                Ok(Identity::new(self.lines.len() as u16 + 1, 0))
-            }
-            None => Err(Refusal::TooManyPeers),
+    /// Gives back an identity that was taken in vain.
+    fn forgo(&self, identity: Identity) {
+        if !self.lines.contains_key(&identity.link()) {
+            self.card.links.give_back(identity);
         }
     }
 
     fn enter(&mut self, line: Line) {
         let link = line.identity.link();
-        self.spare.pop_if(|last| last.link() == link);
+        self.card.links.set_peer(link, line.peer);
         self.by_peer.insert(line.peer, link);
         if let Some(dialled) = self.lines.insert(link, line) {
             dialled.unwatch(&self.epoll);
@@ -167,18 +161,21 @@ impl Station {
 
     /// Greets the worker at `address` over a new connection.
     pub(super) fn dial(&mut self, address: &Address, socket: Socket) -> Result<Identity, Refusal> {
-        let (identity, peer) = (self.vacancy()?, address.worker());
+        let (identity, peer) = (self.card.links.take()?, address.worker());
         let hello = Message::Hello {
             identity,
             from: self.card.address.worker(),
             to: peer,
             secret: address.secret(),
         };
-        self.watch(&socket, identity.link())?;
-        self.card.present(hello, &socket).map_err(|error| match error.kind() {
-            std::io::ErrorKind::BrokenPipe => Refusal::NoSuchWorker,
-            _ => Refusal::OutOfResources,
-        })?;
+        let greet = || {
+            self.watch(&socket, identity.link())?;
+            self.card.present(hello, &socket).map_err(|error| match error.kind() {
+                std::io::ErrorKind::BrokenPipe => Refusal::NoSuchWorker,
+                _ => Refusal::OutOfResources,
+            })
+        };
+        greet().inspect_err(|_| self.forgo(identity))?;
         let (socket, cause) = (Arc::new(socket), Cause::PeerDied);
         self.enter(Line {
             identity,
@@ -210,10 +207,11 @@ impl Station {
             Some(line) if line.phase == Phase::Dialling => line.identity,
             // The call that lost to ours, late.
             Some(line) if line.phase == Phase::Up => return Ok(()),
-            _ => self.vacancy()?,
+            _ => self.card.links.take()?,
         };
         // SAFETY: the two go into one report, and the port keeps the contact until `release`.
-        let (contact, inbox) = unsafe { Contact::new(socket, fds) }?;
+        let (contact, inbox) =
+            unsafe { Contact::new(socket, fds) }.inspect_err(|_| self.forgo(identity))?;
         let (socket, pidfd) = (Arc::clone(socket), contact.pidfd.clone());
         let line = Line {
             identity,
@@ -231,7 +229,10 @@ impl Station {
                 .present(Message::Welcome { identity }, &line.socket)
                 .map_err(|_| Refusal::OutOfResources)
         };
-        welcome().inspect_err(|_| line.unwatch(&self.epoll))?;
+        welcome().inspect_err(|_| {
+            line.unwatch(&self.epoll);
+            self.forgo(identity);
+        })?;
         // The peer may write from here on, but the worker needs our lock to ask who it is.
         self.enter(line);
         self.report(News::Up { peer: identity, known_as, inbox }, Some(contact));
@@ -301,7 +302,9 @@ impl Station {
 
     pub(super) fn release(&mut self, link: Link) {
         self.hang_up(link);
-        self.spare.extend(self.lines.remove(&link).map(|line| line.identity));
+        if let Some(line) = self.lines.remove(&link) {
+            self.card.links.give_back(line.identity);
+        }
     }
 }
 

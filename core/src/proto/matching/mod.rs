@@ -4,10 +4,70 @@
 mod posted;
 mod unexpected;
 
-pub(super) use posted::Posted;
-pub(super) use unexpected::{INDEXES, Unexpected};
+use posted::Posted;
+pub(super) use unexpected::INDEXES;
+use unexpected::Unexpected;
 
 use super::EndpointId;
+use crate::memory::ChunkSource;
+
+/// A space of tags. A receive matches only messages that were sent on its own channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Channel(Space);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Space {
+    User = 0,
+    Collective = 1,
+    Stream = 2,
+}
+
+impl Channel {
+    /// The one that every call uses unless it is told otherwise.
+    pub const USER: Self = Self(Space::User);
+    /// The one that collectives use.
+    pub const COLLECTIVE: Self = Self(Space::Collective);
+    pub(super) const STREAM: Self = Self(Space::Stream);
+
+    #[inline(always)]
+    pub(super) fn number(self) -> u8 {
+        self.0 as u8
+    }
+
+    /// The channel of tagged messages that has this number.
+    #[inline(always)]
+    pub(super) fn tagged(number: u8) -> Option<Self> {
+        [Self::USER, Self::COLLECTIVE].into_iter().find(|channel| channel.number() == number)
+    }
+}
+
+/// The receives and the messages of one channel that have not met.
+#[derive(Debug)]
+pub(super) struct Mailbox<S: ChunkSource> {
+    pub(super) posted: Posted<S>,
+    pub(super) unexpected: Unexpected<S>,
+}
+
+#[derive(Debug)]
+pub(super) struct Mailboxes<S: ChunkSource>(pub(super) [Mailbox<S>; 3]);
+
+impl<S: ChunkSource> Mailboxes<S> {
+    pub(super) fn new(source: &S) -> Self {
+        let mailbox =
+            || Mailbox { posted: Posted::new(source.clone()), unexpected: Unexpected::new(source) };
+        Self([mailbox(), mailbox(), mailbox()])
+    }
+
+    #[inline(always)]
+    pub(super) fn of(&mut self, Channel(space): Channel) -> &mut Mailbox<S> {
+        let [user, collective, stream] = &mut self.0;
+        match space {
+            Space::User => user,
+            Space::Collective => collective,
+            Space::Stream => stream,
+        }
+    }
+}
 
 /// Which tagged messages a receive or a probe accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +75,7 @@ pub struct Filter {
     pub(super) tag: u64,
     pub(super) mask: u64,
     pub(super) peer: EndpointId,
+    pub(super) channel: Channel,
 }
 
 impl Filter {
@@ -30,7 +91,7 @@ impl Filter {
     /// Messages whose tag agrees with `tag` in every bit that is set in `mask`.
     #[inline(always)]
     pub const fn masked(tag: u64, mask: u64) -> Self {
-        Self { tag, mask, peer: EndpointId::NONE }
+        Self { tag, mask, peer: EndpointId::NONE, channel: Channel::USER }
     }
 
     /// Only those from `peer`. Such a receive fails when that endpoint ends; any other goes on
@@ -39,6 +100,13 @@ impl Filter {
     #[must_use]
     pub const fn sent_by(self, peer: EndpointId) -> Self {
         Self { peer, ..self }
+    }
+
+    /// Those on another channel than [`Channel::USER`].
+    #[inline(always)]
+    #[must_use]
+    pub const fn on(self, channel: Channel) -> Self {
+        Self { channel, ..self }
     }
 
     #[inline(always)]

@@ -1,18 +1,22 @@
-//! Posted receives, hashed by what their filter looks at.
+//! Posted receives: in a plain list while messages come in their order, and hashed once a message
+//! has passed them over.
 //!
-//! Each shape of filter in use is a class. A message looks in one bucket per class, and takes the
-//! oldest of what it finds. Every bucket is in the order of posting.
+//! Each shape of filter among the hashed is a class. A message looks in one bucket per class, and
+//! takes the oldest of what it finds. Every bucket is in the order of posting, and all that is
+//! hashed is older than the list.
 
 use super::{Filter, Shape, shift_for};
 use crate::array::Array;
 use crate::list::{List, NIL};
 use crate::memory::{ChunkSource, OutOfMemory};
 use crate::proto::EndpointId;
-use crate::proto::request::{Request, node};
+use crate::proto::request::{Request, State, node};
 
 /// Class 0 looks at nothing, so it is a plain list that can take any receive. It takes those whose
 /// shape finds no class free.
 const CLASSES: usize = 8;
+/// The class of a receive that is not hashed.
+const FRESH: u8 = u8::MAX;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Class {
@@ -22,6 +26,7 @@ struct Class {
 
 #[derive(Debug)]
 pub(in crate::proto) struct Posted<S: ChunkSource> {
+    fresh: List,
     buckets: Array<List, S>,
     shift: u32,
     /// A bit for each class that has receives.
@@ -34,28 +39,66 @@ pub(in crate::proto) struct Posted<S: ChunkSource> {
 
 #[inline(always)]
 fn filter(request: &Request) -> Filter {
-    Filter { tag: request.tag, mask: request.mask, peer: request.peer }
+    Filter { tag: request.tag, mask: request.mask, peer: request.peer, channel: request.channel }
 }
 
 impl<S: ChunkSource> Posted<S> {
     pub(in crate::proto) fn new(source: S) -> Self {
         let classes = [Class::default(); CLASSES];
-        Self { buckets: Array::new(source), shift: 0, in_use: 0, last: 0, next_order: 0, classes }
+        Self {
+            fresh: List::EMPTY,
+            buckets: Array::new(source),
+            shift: 0,
+            in_use: 0,
+            last: 0,
+            next_order: 0,
+            classes,
+        }
     }
 
     /// Whether some receive may insist on a peer.
-    pub(in crate::proto) fn any_by_peer(&self) -> bool {
-        self.in_use & 1 != 0
+    pub(in crate::proto) fn any_by_peer(&mut self, requests: &mut [Request]) -> bool {
+        while self.hash_oldest(requests).is_some() {}
+        !self.fresh.is_empty()
+            || self.in_use & 1 != 0
             || self.classes.iter().any(|class| class.len != 0 && class.shape.peer != 0)
     }
 
-    /// Keeps a bucket for every request that there could be. Call this before `insert`.
+    /// Enters a request whose tag, mask and peer are its filter.
     #[inline(always)]
-    pub(in crate::proto) fn reserve(
-        &mut self,
-        requests: &mut [Request],
-    ) -> Result<(), OutOfMemory> {
-        if self.buckets.len() < requests.len() { self.grow(requests) } else { Ok(()) }
+    pub(in crate::proto) fn push(&mut self, requests: &mut [Request], index: u32) {
+        if let Some(request) = requests.get_mut(index as usize) {
+            (request.state, request.class) = (State::Posted, FRESH);
+            self.fresh.push(requests, index, node);
+        }
+    }
+
+    /// The oldest receive of all, if it accepts the message and none is hashed.
+    #[inline(always)]
+    pub(in crate::proto) fn first_for<'r>(
+        &self,
+        requests: &'r mut [Request],
+        tag: u64,
+        peer: EndpointId,
+    ) -> Option<&'r mut Request> {
+        let first = requests.get_mut(self.fresh.head() as usize)?;
+        (self.in_use == 0 && filter(first).accepts(tag, peer)).then_some(first)
+    }
+
+    /// Takes out what `first_for` gave, and returns its index.
+    #[inline(always)]
+    pub(in crate::proto) fn remove_first(&mut self, requests: &mut [Request]) -> u32 {
+        self.fresh.pop(requests, node).unwrap_or(NIL)
+    }
+
+    /// Returns `None` if the list is empty, or there is no memory for buckets.
+    fn hash_oldest(&mut self, requests: &mut [Request]) -> Option<()> {
+        // There is a bucket for every request that there could be.
+        if !self.fresh.is_empty() && self.buckets.len() < requests.len() {
+            self.grow(requests).ok()?;
+        }
+        let index = self.fresh.pop(requests, node)?;
+        self.insert(requests, index)
     }
 
     #[cold]
@@ -87,9 +130,7 @@ impl<S: ChunkSource> Posted<S> {
         Some(())
     }
 
-    /// Enters a request whose tag, mask and peer are its filter.
-    #[inline(always)]
-    pub(in crate::proto) fn insert(&mut self, requests: &mut [Request], index: u32) -> Option<()> {
+    fn insert(&mut self, requests: &mut [Request], index: u32) -> Option<()> {
         let request = requests.get_mut(index as usize)?;
         let shape = filter(request).shape();
         if self.class(self.last)?.shape != shape {
@@ -115,12 +156,14 @@ impl<S: ChunkSource> Posted<S> {
         })
     }
 
-    #[inline(always)]
     pub(in crate::proto) fn remove(&mut self, requests: &mut [Request], index: u32) {
         let Some(&Request { class: number, detail: bucket, .. }) = requests.get(index as usize)
         else {
             return;
         };
+        if number == FRESH {
+            return self.fresh.remove(requests, index, node);
+        }
         if let Some(bucket) = self.buckets.at_mut(bucket) {
             bucket.remove(requests, index, node);
         }
@@ -152,21 +195,29 @@ impl<S: ChunkSource> Posted<S> {
         }
     }
 
-    #[inline(never)]
-    fn search_all(&self, requests: &[Request], tag: u64, peer: EndpointId) -> u32 {
-        let classes = (0..CLASSES as u32).filter(|&class| self.in_use.wrapping_shr(class) & 1 != 0);
-        let oldest = classes.filter_map(|class| self.search(requests, class, tag, peer)).min();
-        oldest.map_or(NIL, |(_, index)| index)
-    }
-
     /// The oldest receive that accepts the message, or [`NIL`].
-    #[inline(always)]
-    pub(in crate::proto) fn find(&self, requests: &[Request], tag: u64, peer: EndpointId) -> u32 {
-        if self.in_use.is_power_of_two() {
-            self.search(requests, self.in_use.trailing_zeros(), tag, peer)
-                .map_or(NIL, |(_, index)| index)
-        } else {
-            self.search_all(requests, tag, peer)
+    pub(in crate::proto) fn find(
+        &mut self,
+        requests: &mut [Request],
+        tag: u64,
+        peer: EndpointId,
+    ) -> u32 {
+        let (mut classes, mut oldest) = (self.in_use, (u64::MAX, NIL));
+        while classes != 0 {
+            let found = self.search(requests, classes.trailing_zeros(), tag, peer);
+            oldest = oldest.min(found.unwrap_or(oldest));
+            classes &= classes.wrapping_sub(1);
         }
+        if oldest.1 != NIL {
+            return oldest.1;
+        }
+        let mut index = self.fresh.head();
+        while let Some(request) = requests.get(index as usize)
+            && !filter(request).accepts(tag, peer)
+        {
+            index = request.node.next();
+            self.hash_oldest(requests);
+        }
+        index
     }
 }

@@ -7,6 +7,7 @@ use super::{Filter, Shape, shift_for};
 use crate::array::Array;
 use crate::list::{List, Node};
 use crate::memory::ChunkSource;
+use crate::proto::Envelope;
 use crate::proto::message::{Message, node};
 
 /// How many shapes can have an index at once. Others search from the front.
@@ -70,9 +71,17 @@ impl<S: ChunkSource> Unexpected<S> {
         self.arrivals.is_empty()
     }
 
+    #[inline]
     pub(in crate::proto) fn push(&mut self, messages: &mut [Message], message: u32) {
         self.arrivals.push(messages, message, node);
         self.len = self.len.wrapping_add(1);
+        if self.built != 0 {
+            self.index(messages, message);
+        }
+    }
+
+    #[inline(never)]
+    fn index(&mut self, messages: &mut [Message], message: u32) {
         if self.indexes.iter().take(self.built).any(|index| index.len < self.len) {
             self.built = 0;
         }
@@ -83,12 +92,19 @@ impl<S: ChunkSource> Unexpected<S> {
         }
     }
 
+    #[inline]
     pub(in crate::proto) fn remove(&mut self, messages: &mut [Message], message: u32) {
         self.arrivals.remove(messages, message, node);
         self.len = self.len.wrapping_sub(1);
         if self.len == 0 {
             self.built = 0;
+        } else if self.built != 0 {
+            self.unindex(messages, message);
         }
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, messages: &mut [Message], message: u32) {
         for (number, index) in self.indexes.iter_mut().enumerate().take(self.built) {
             if let Some(bucket) = index.bucket(messages, message) {
                 bucket.remove(messages, message, indexed(number));
@@ -96,12 +112,23 @@ impl<S: ChunkSource> Unexpected<S> {
         }
     }
 
+    /// The message that arrived first, from which their nodes lead to the others.
+    pub(in crate::proto) fn oldest(&self) -> u32 {
+        self.arrivals.head()
+    }
+
     /// The oldest message that the filter accepts.
+    #[inline(always)]
     pub(in crate::proto) fn find(
         &mut self,
         messages: &mut [Message],
         filter: Filter,
     ) -> Option<u32> {
+        let Envelope { tag, peer, .. } = messages.get(self.oldest() as usize)?.envelope;
+        if filter.accepts(tag, peer) { Some(self.oldest()) } else { self.search(messages, filter) }
+    }
+
+    fn search(&mut self, messages: &mut [Message], filter: Filter) -> Option<u32> {
         let accepted = |(index, message): (u32, &Message)| {
             filter.accepts(message.envelope.tag, message.envelope.peer).then_some(index)
         };

@@ -133,11 +133,6 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         Ok(self.cache.preload(start, len, Access::LOCAL_WRITE | Access::REMOTE_READ, keys)?)
     }
 
-    /// When a handshake must next be repeated or a link probed. A sleeper wakes by then.
-    pub fn deadline_ns(&self) -> Option<u64> {
-        self.links.timers.next_deadline()
-    }
-
     /// The control plane, to ask about.
     pub fn control_plane(&self) -> &C {
         self.cache.registrar()
@@ -229,6 +224,10 @@ unsafe impl<C: Control, S: ChunkSource> Transport for Mlx5<C, S> {
         while let Some(link) = self.links.timers.expire(now_ns) {
             self.on_timer(link);
         }
+    }
+
+    fn deadline_ns(&self) -> Option<u64> {
+        self.links.timers.next_deadline()
     }
 
     unsafe fn expose(&mut self, link: Link, buffer: View<'_>) -> Option<Key> {

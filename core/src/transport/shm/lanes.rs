@@ -86,7 +86,11 @@ impl<S: ChunkSource> Lanes<S> {
     /// Whether a lane other than `skipped`, which may be [`NIL`], has a frame.
     #[inline(always)]
     pub(super) fn any_ready_but(&self, skipped: u32) -> bool {
-        each(self.polled).any(|lane| lane != skipped && self.has_frame(lane))
+        let mut lanes = self.polled & !1u64.checked_shl(skipped).unwrap_or(0);
+        while lanes != 0 && !self.has_frame(lanes.trailing_zeros()) {
+            lanes &= lanes.wrapping_sub(1);
+        }
+        lanes != 0
     }
 
     #[inline(always)]

@@ -28,7 +28,7 @@ use self::claim::Ticket;
 use self::outbox::Outbox;
 use self::peers::Listed;
 use self::wire::Control;
-use super::{Event, Full, Gather, GetError, Header, Key, Link, Transport};
+use super::{Event, Full, Gather, GetError, Glance, Header, Key, Link, Transport};
 use crate::list::NIL;
 use crate::memory::{ChunkSource, OutOfMemory};
 use crate::ring::{Corrupt, Frame, mpsc};
@@ -109,6 +109,11 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
     fn settle(&mut self) {
         self.is_unsettled = false;
         self.naps.end(&self.inbox);
+        self.free_lent();
+    }
+
+    #[inline(always)]
+    fn free_lent(&mut self) {
         let mut has_freed = self.shared.free();
         if let Some(lane) =
             self.lanes.get(self.last).filter(|lane| lane.consumer.is_batch_complete())
@@ -241,7 +246,7 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
     }
 }
 
-// SAFETY: a frame lies in the inbox, and its slot is freed only by `settle`, `wind_up` and `sweep`,
+// SAFETY: a frame lies in the inbox, and its slot is freed only by `free_lent`, `wind_up` and `sweep`,
 // which run in `poll`, `tick` and `arm`. A pull is reported when its last read has returned and its
 // offer has ended. A peer reads an exposed buffer through the system, which cannot harm us, and we
 // read it only through a record that `withdraw` erases.
@@ -268,11 +273,33 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
     }
 
     #[inline(always)]
-    fn poll(&mut self) -> Option<Event<'_>> {
-        match self.poll_hot() {
-            None if self.is_stirring() => self.poll_in_turn(),
-            event => event,
+    fn send_short(&mut self, link: Link, header: Header, payload: View<'_>) -> bool {
+        let Some(outbox) = self.peers.outbox(link) else { return false };
+        outbox.send_short(&mut self.os, link, header, payload)
+    }
+
+    #[inline(always)]
+    fn glance(&mut self) -> Glance<'_> {
+        let Some(lane) = self.lanes.get(self.hot).filter(|lane| lane.consumer.is_ready()) else {
+            return if self.is_stirring() { Glance::Unsure } else { Glance::Nothing };
+        };
+        // SAFETY: a frame is ready, and the lane is freed only by the next poll, tick or arm.
+        match unsafe { lane.consumer.peek() } {
+            Ok(Frame { header, payload }) if !Control::is_control(header) => {
+                let link = lane.link;
+                lane.consumer.pass(payload.len());
+                if lane.consumer.is_batch_complete() {
+                    self.unsettle();
+                }
+                Glance::Frame(link, header, payload)
+            }
+            _ => Glance::Unsure,
         }
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> Option<Event<'_>> {
+        self.poll_hot().or_else(|| self.poll_in_turn())
     }
 
     fn close(&mut self, link: Link) -> bool {
@@ -289,6 +316,8 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
     fn tick(&mut self, now_ns: u64) {
         if now_ns >= self.next_sweep_ns {
             self.next_sweep_ns = now_ns.saturating_add(self.idle_ns);
+            // A sender may be waiting for this room, and a retired lane would wake nobody.
+            self.free_lent();
             self.lanes.sweep(&self.inbox, &mut self.os, &mut self.peers);
             self.hot = NIL;
         }
@@ -301,6 +330,15 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
 
     fn withdraw(&mut self, link: Link, key: Key) {
         self.close_exposure(link, key);
+    }
+
+    fn revoke(&mut self, link: Link, key: Key) -> bool {
+        self.close_exposure(link, key);
+        true
+    }
+
+    fn stop_get(&mut self, _: Link, token: u32) {
+        self.pulls.stop(token);
     }
 
     unsafe fn get(

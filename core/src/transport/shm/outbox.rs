@@ -1,14 +1,12 @@
 //! Writing to one peer's inbox.
 
-use core::sync::atomic::compiler_fence;
-
 use super::inbox::{Cell, Inbox};
 use super::wire::{Control, Grant};
 use super::{Identity, Os, sleep};
 use crate::View;
-use crate::ring::{mpsc, spsc};
+use crate::ring::{INLINE_BYTES, mpsc, spsc};
 use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use crate::sync::fence;
+use crate::sync::{compiler_fence, fence};
 use crate::transport::{Full, Gather, Header, Link};
 
 #[derive(Debug)]
@@ -41,7 +39,40 @@ impl Outbox {
         header: Header,
         payload: Gather<'_>,
     ) -> bool {
-        self.is_unfenced && self.send_on_lane(os, link, header, payload, || compiler_fence(SeqCst))
+        self.send_unfenced(
+            os,
+            link,
+            #[inline(always)]
+            |lane| lane.push_gather(header, payload).is_ok(),
+        )
+    }
+
+    /// Like [`send_fast`](Self::send_fast), for a payload that is inline.
+    #[inline(always)]
+    pub(super) fn send_short(
+        &mut self,
+        os: &mut impl Os,
+        link: Link,
+        header: Header,
+        payload: View<'_>,
+    ) -> bool {
+        payload.len() <= INLINE_BYTES
+            && self.send_unfenced(
+                os,
+                link,
+                #[inline(always)]
+                |lane| lane.push_short(header, payload),
+            )
+    }
+
+    #[inline(always)]
+    fn send_unfenced(
+        &mut self,
+        os: &mut impl Os,
+        link: Link,
+        push: impl FnOnce(&mut spsc::Producer<'static>) -> bool,
+    ) -> bool {
+        self.is_unfenced && self.send_on_lane(os, link, push, || compiler_fence(SeqCst))
     }
 
     /// Sends by whichever ring is ours.
@@ -72,7 +103,8 @@ impl Outbox {
             return self.send_shared(os, link, header, payload);
         }
         self.is_unfenced = self.inbox.geometry().has_barrier && os.is_reached_by_barriers();
-        self.send_on_lane(os, link, header, payload, || fence(SeqCst)).then_some(()).ok_or(Full)
+        let push = |lane: &mut spsc::Producer<'_>| lane.push_gather(header, payload).is_ok();
+        self.send_on_lane(os, link, push, || fence(SeqCst)).then_some(()).ok_or(Full)
     }
 
     /// Whether another `send` may succeed.
@@ -108,8 +140,7 @@ impl Outbox {
         &mut self,
         os: &mut impl Os,
         link: Link,
-        header: Header,
-        payload: Gather<'_>,
+        push: impl FnOnce(&mut spsc::Producer<'static>) -> bool,
         fence: impl Fn(),
     ) -> bool {
         let Some(lane) = &mut self.lane else { return false };
@@ -117,14 +148,15 @@ impl Outbox {
         // ORDERING: pairs with the barrier in `Lanes::sweep`. Either we see that the lane has been
         // taken back, or the peer sees that we are busy.
         fence();
-        let is_sent = self.cell.grant().load(Relaxed) == self.grant
-            && lane.push_gather(header, payload).is_ok();
+        let is_sent = self.cell.grant().load(Relaxed) == self.grant && push(lane);
         // ORDERING: pairs with the load in `Lanes::sweep`, and follows the frame.
         self.cell.busy().store(0, Release);
         // ORDERING: pairs with the barrier in `Shm::fall_asleep`. Either we see that the peer
         // sleeps, or it sees the frame.
         fence();
-        sleep::wake_if_asleep(&self.inbox, os, link);
+        if is_sent {
+            sleep::wake_if_asleep(&self.inbox, os, link);
+        }
         is_sent
     }
 }

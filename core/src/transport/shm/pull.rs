@@ -218,6 +218,14 @@ impl<S: ChunkSource> Pulls<S> {
         Some(())
     }
 
+    /// Has a fetch end as soon as the peer is not writing.
+    pub(super) fn stop(&mut self, token: u32) {
+        let mut pulls = self.table.iter_mut().filter_map(|entry| entry.pull.as_mut());
+        if let Some(pull) = pulls.find(|pull| pull.token == token) {
+            pull.error = Some(GetError::Unavailable);
+        }
+    }
+
     /// The oldest fetch that is not waiting for its peer. Each peer can hold up only a few.
     fn first_ready(&self, inbox: &Inbox, peers: &Peers<S>) -> u32 {
         let mut index = self.active.head();

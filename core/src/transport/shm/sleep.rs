@@ -9,7 +9,7 @@ use core::mem;
 use super::{Inbox, Os, Shm};
 use crate::list::NIL;
 use crate::memory::ChunkSource;
-use crate::sync::Ordering::{Relaxed, SeqCst};
+use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::fence;
 use crate::transport::Link;
 
@@ -21,9 +21,9 @@ pub(super) fn wake_if_asleep(inbox: &Inbox, os: &mut impl Os, link: Link) {
     #[cold]
     #[inline(never)]
     fn wake(inbox: &Inbox, os: &mut impl Os, link: Link, nap: u32) {
-        // ORDERING: pairs with the first fence in `Shm::fall_asleep`, so that this wake-up comes
-        // after the sleeper has cleared earlier ones.
-        fence(SeqCst);
+        // ORDERING: pairs with the store of the sleep word in `Shm::fall_asleep`, so that this
+        // wake-up comes after the sleeper has cleared earlier ones.
+        fence(Acquire);
         os.wake(link);
         // Sparing others the call comes second, or stopping here would keep them from waking it.
         let _ = inbox.sleep_word().compare_exchange(nap, AWAKE, Relaxed, Relaxed);
@@ -44,7 +44,8 @@ pub(super) struct Naps {
 impl Naps {
     pub(super) fn end(&mut self, inbox: &Inbox) {
         if mem::take(&mut self.is_napping) {
-            inbox.sleep_word().store(AWAKE, Relaxed);
+            // A store would do, but loom cannot order one after a waker's exchange.
+            inbox.sleep_word().swap(AWAKE, Relaxed);
         }
     }
 }
@@ -54,13 +55,14 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
     pub(super) fn fall_asleep(&mut self) -> bool {
         self.naps = Naps { count: self.naps.count.wrapping_add(2) | 1, is_napping: true };
         // ORDERING: pairs with the fence in `wake`.
-        fence(SeqCst);
-        self.inbox.sleep_word().store(self.naps.count, Relaxed);
+        self.inbox.sleep_word().store(self.naps.count, Release);
         self.any_blocked(|outbox| {
-            outbox.cell.wants_room().store(1, Relaxed);
-            // ORDERING: pairs with the second fence in `wake_those_waiting_for_room`.
-            fence(SeqCst);
-            outbox.inbox.room_word().store(1, Relaxed);
+            // ORDERING: pairs with the fence in `Outbox::notify`, so that a peer that clears this
+            // word then sees that we sleep.
+            outbox.cell.wants_room().swap(1, Release);
+            // ORDERING: pairs with the swap in `wake_those_waiting_for_room`. A store would hide
+            // from it the words of those who asked before us.
+            outbox.inbox.room_word().swap(1, Release);
             false
         });
         // ORDERING: pairs with the fences in `Outbox::notify`, `Outbox::send_on_lane` and
@@ -79,14 +81,13 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
 
     /// Called when we have made room in a ring.
     pub(super) fn wake_those_waiting_for_room(&mut self) {
-        // ORDERING: pairs with the last fence in `fall_asleep`.
+        // ORDERING: pairs with the fence in `fall_asleep`.
         fence(SeqCst);
         if self.inbox.room_word().load(Relaxed) == 0 {
             return;
         }
-        self.inbox.room_word().swap(0, Relaxed);
-        // ORDERING: pairs with the fence between the two stores in `fall_asleep`.
-        fence(SeqCst);
+        // ORDERING: pairs with the swap of this word in `fall_asleep`, which follows the cell's.
+        self.inbox.room_word().swap(0, Acquire);
         for link in 0..self.peers.len() {
             self.wake_if_waiting_for_room(link);
         }

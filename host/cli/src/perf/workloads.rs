@@ -20,86 +20,81 @@ fn window(size: usize) -> usize {
     (WINDOW_BYTES / size.max(1)).clamp(1, WINDOW)
 }
 
-/// A buffer, and the one operation that may be using it.
-enum Slot {
-    Idle(Vec<u8>),
-    Sending(Request<Vec<u8>>),
-    Receiving(RecvRequest<u8>),
+/// A buffer, which is here unless an operation has it.
+struct Slot {
+    buffer: Vec<u8>,
+    sending: Option<Request<Vec<u8>>>,
+    receiving: Option<RecvRequest<u8>>,
 }
 
 impl Slot {
     fn new(size: usize) -> Self {
-        Self::Idle(vec![0xa5; size])
+        Self { buffer: vec![0xa5; size], sending: None, receiving: None }
     }
 
     fn several(count: usize, size: usize) -> Vec<Self> {
         (0..count).map(|_| Self::new(size)).collect()
     }
 
-    /// Waits for the last send, and takes the buffer.
+    /// Waits for the last send.
     #[inline(always)]
-    fn take(&mut self, worker: &mut Worker) -> Result<Vec<u8>> {
-        match mem::replace(self, Self::Idle(Vec::new())) {
-            Self::Idle(buffer) => Ok(buffer),
-            Self::Sending(request) => match worker.wait(request) {
-                (Ok(()), buffer) => Ok(buffer),
-                (Err(error), _) => Err(error.into()),
-            },
-            Self::Receiving(_) => bail!("a buffer was reused before its receive was finished"),
+    fn reclaim(&mut self, worker: &mut Worker) -> Result<()> {
+        if let Some(request) = self.sending.take_if(|_| true) {
+            let result;
+            (result, self.buffer) = worker.wait(request);
+            result?;
         }
-    }
-
-    #[inline(always)]
-    fn stamped(&mut self, worker: &mut Worker, serial: u64, thorough: bool) -> Result<Vec<u8>> {
-        let mut buffer = self.take(worker)?;
-        stamp::write(&mut buffer, serial, thorough);
-        Ok(buffer)
+        Ok(())
     }
 
     #[inline(always)]
     fn send(&mut self, link: &mut Link, tag: u64, serial: u64, thorough: bool) -> Result<()> {
-        let buffer = self.stamped(&mut link.worker, serial, thorough)?;
-        *self = Self::Sending(link.worker.start_send(link.peer, tag, buffer));
+        self.reclaim(&mut link.worker)?;
+        stamp::write(&mut self.buffer, serial, thorough);
+        if !link.worker.try_send(link.peer, tag, &self.buffer) {
+            self.sending =
+                Some(link.worker.start_send(link.peer, tag, mem::take(&mut self.buffer)));
+        }
         Ok(())
     }
 
     #[inline(always)]
     fn send_active(&mut self, link: &mut Link, serial: u64, thorough: bool) -> Result<()> {
-        let buffer = self.stamped(&mut link.worker, serial, thorough)?;
-        *self = Self::Sending(link.worker.start_send_active(link.peer, ACTIVE_ID, &[], buffer));
+        self.reclaim(&mut link.worker)?;
+        stamp::write(&mut self.buffer, serial, thorough);
+        if !link.worker.try_send_active(link.peer, ACTIVE_ID, &[], &self.buffer) {
+            let buffer = mem::take(&mut self.buffer);
+            self.sending = Some(link.worker.start_send_active(link.peer, ACTIVE_ID, &[], buffer));
+        }
         Ok(())
     }
 
     #[inline(always)]
     fn post(&mut self, link: &mut Link, tag: u64) -> Result<()> {
-        let buffer = self.take(&mut link.worker)?;
-        *self = Self::Receiving(link.worker.start_recv(tag, buffer));
+        ensure!(self.receiving.is_none(), "a buffer was reused before its receive was finished");
+        self.receiving = Some(link.worker.start_recv(tag, mem::take(&mut self.buffer)));
         Ok(())
     }
 
     #[inline(always)]
     fn finish(&mut self, link: &mut Link, tag: u64, serial: u64, thorough: bool) -> Result<()> {
-        let Self::Receiving(request) = mem::replace(self, Self::Idle(Vec::new())) else {
-            bail!("no receive was posted")
-        };
-        let (envelope, buffer) = link.worker.wait(request);
+        let Some(request) = self.receiving.take() else { bail!("no receive was posted") };
+        let envelope;
+        (envelope, self.buffer) = link.worker.wait(request);
         let envelope = envelope?;
         ensure!(
-            envelope.len == buffer.len() && envelope.tag == tag,
+            envelope.len == self.buffer.len() && envelope.tag == tag,
             "message {serial} has the wrong envelope"
         );
-        stamp::check(View::new(&buffer), serial, thorough)?;
-        *self = Self::Idle(buffer);
-        Ok(())
+        stamp::check(View::new(&self.buffer), serial, thorough)
     }
 
     /// Ends whatever is under way. A receive that has met no message is cancelled.
     fn settle(&mut self, link: &mut Link) -> Result<()> {
-        if let Self::Receiving(request) = self {
+        if let Some(request) = &self.receiving {
             ensure!(link.worker.cancel(request), "a message came after the last step");
-            return Ok(());
         }
-        self.take(&mut link.worker).map(drop)
+        self.reclaim(&mut link.worker)
     }
 }
 

@@ -1,0 +1,107 @@
+//! Messages over shared memory, through the safe API, between two workers in one thread.
+
+use std::hint::black_box;
+use std::time::Duration;
+
+use bellwire::{Context, Endpoint, Settings, Worker};
+
+use crate::meter::{Case, Meter};
+
+pub(crate) const CASES: &[Case] = &[
+    Case { name: "shm: 8-byte tagged send", budget: None, run: send },
+    Case { name: "shm: its receive, from posting to completion", budget: None, run: recv },
+    Case { name: "shm: its receive, when it came first", budget: None, run: recv_unexpected },
+    Case { name: "shm: 8-byte active message, taken in place", budget: None, run: recv_active },
+    Case { name: "shm: empty poll, 1 peer", budget: None, run: |meter| empty_poll(meter, 1) },
+    Case {
+        name: "shm: empty poll, 256 peers gone idle",
+        budget: None,
+        run: |meter| empty_poll(meter, 256),
+    },
+];
+
+const MESSAGES: u64 = 1 << 14;
+const TAG: u64 = 7;
+
+fn context(idle_time: Duration) -> Context {
+    Context::with_settings(Settings::default().shm_idle_time(idle_time)).unwrap()
+}
+
+/// Sends to `receiver` until it has given the sender a lane, or has none left to give.
+fn busy_sender(context: &Context, receiver: &mut Worker) -> (Worker, Endpoint) {
+    let mut sender = context.worker().unwrap();
+    let peer = sender.connect(receiver.address()).unwrap();
+    for serial in 0..64u64 {
+        sender.send(peer, TAG, &[serial]).unwrap();
+        receiver.recv(TAG, &mut [0u64]).unwrap();
+    }
+    (sender, peer)
+}
+
+/// Runs `exchange` for each message, on a pair that has a lane.
+fn each_message(mut exchange: impl FnMut(&mut Worker, Endpoint, &mut Worker, u64)) {
+    let context = context(Duration::from_secs(3600));
+    let mut receiver = context.worker().unwrap();
+    let (mut sender, peer) = busy_sender(&context, &mut receiver);
+    assert_eq!(receiver.stats().lanes, 1);
+    for serial in 0..MESSAGES {
+        exchange(&mut sender, peer, &mut receiver, serial);
+        sender.progress();
+    }
+}
+
+fn send(meter: &mut Meter) {
+    each_message(|sender, peer, receiver, serial| {
+        let (message, mut buffer) = ([serial], [0u64]);
+        let (tag, data) = black_box((TAG, &message[..]));
+        assert!(meter.count(|| sender.send(peer, tag, data).is_ok()));
+        receiver.recv(TAG, &mut buffer).unwrap();
+        assert_eq!(buffer, message);
+    });
+}
+
+fn counted_recv(meter: &mut Meter, is_unexpected: bool) {
+    each_message(|sender, peer, receiver, serial| {
+        sender.send(peer, TAG, &[serial]).unwrap();
+        let mut buffer = [0u64];
+        let (tag, room) = black_box((TAG, &mut buffer[..]));
+        let len = meter.count(|| {
+            if is_unexpected {
+                receiver.progress();
+            }
+            receiver.recv(tag, room).map_or(0, |envelope| envelope.len)
+        });
+        assert_eq!((len, buffer), (8, [serial]));
+    });
+}
+
+fn recv(meter: &mut Meter) {
+    counted_recv(meter, false);
+}
+
+fn recv_unexpected(meter: &mut Meter) {
+    counted_recv(meter, true);
+}
+
+fn recv_active(meter: &mut Meter) {
+    each_message(|sender, peer, receiver, serial| {
+        sender.send_active(peer, 1, &[], &[serial]).unwrap();
+        assert_eq!(meter.count(|| receiver.recv_active().payload()?.read()), Some(serial));
+    });
+}
+
+fn empty_poll(meter: &mut Meter, peers: usize) {
+    // Long enough that the count meets no sweep but by chance, which would add under 0.001.
+    let idle_time = Duration::from_millis(200);
+    let context = context(idle_time);
+    let mut receiver = context.worker().unwrap();
+    let senders: Vec<_> = (0..peers).map(|_| busy_sender(&context, &mut receiver)).collect();
+    assert!(receiver.stats().lanes > 0, "the peers were busy");
+    while receiver.stats().lanes > 0 {
+        receiver.wait_for_event(Some(idle_time));
+    }
+    assert_eq!(receiver.stats().engine.endpoints, senders.len());
+    for _ in 0..1 << 16 {
+        assert!(!meter.count(|| receiver.progress()));
+    }
+}

@@ -1,0 +1,178 @@
+//! Streams: ordered bytes on an endpoint, with no boundaries.
+//!
+//! Each frame spends credit like a message, and waits like one in a mailbox of its own, so bytes
+//! that have arrived can still be read after their endpoint has ended.
+
+use super::buffer::Cursor;
+use super::message::Shelf;
+use super::outgoing::send_frame;
+use super::request::{Flags, Request, State};
+use super::wire::Frame;
+use super::{
+    Channel, EndpointId, Envelope, Filter, Platform, RecvBuffer, RequestId, SendBuffer, Worker,
+};
+use crate::arbiter::Verdict;
+use crate::transport::Link;
+use crate::{Error, View};
+
+/// When a stream receive ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fill {
+    /// As soon as it has some bytes.
+    Some,
+    /// When its buffer is full.
+    All,
+}
+
+fn filter(peer: EndpointId) -> Filter {
+    Filter::ANY.sent_by(peer).on(Channel::STREAM)
+}
+
+impl Request {
+    /// Takes what fits of `bytes` into a running stream receive, and returns the rest.
+    fn read_from<'a>(&mut self, bytes: View<'a>) -> View<'a> {
+        let (fitting, rest) = bytes.split_at(self.cursor.left());
+        // SAFETY: a stream receive has a cursor for writing.
+        unsafe { self.absorb(fitting) };
+        self.len = self.cursor.moved();
+        rest
+    }
+
+    fn is_satisfied(&self) -> bool {
+        self.cursor.left() == 0 || (self.len != 0 && !self.flags.contains(Flags::WAITS_FOR_ALL))
+    }
+}
+
+impl<P: Platform> Worker<P> {
+    /// Starts to append bytes to the stream that leads to `peer`. It returns no request if the send
+    /// has ended already.
+    ///
+    /// # Errors
+    ///
+    /// As for [`send`](Self::send).
+    pub fn send_stream(
+        &mut self,
+        peer: EndpointId,
+        buffer: SendBuffer,
+    ) -> Result<Option<RequestId>, Error> {
+        if buffer.len() == 0 {
+            return self.endpoints.check(peer).map(|_| None);
+        }
+        if buffer.bytes().is_some_and(|bytes| self.try_send_stream(peer, bytes)) {
+            return Ok(None);
+        }
+        self.queue_send((State::Writing, Channel::STREAM), peer, 0, &[], buffer)
+    }
+
+    /// Appends all of `bytes` to the stream if that takes no waiting, and returns whether it did.
+    pub fn try_send_stream(&mut self, peer: EndpointId, bytes: View<'_>) -> bool {
+        let payload = [bytes, View::EMPTY];
+        self.send_at_once(peer, |endpoint| endpoint.payload_bytes, Frame::Bytes.header(), payload)
+    }
+
+    /// Starts to receive the next bytes of the stream from `peer`. The completion's length says how
+    /// many came, even if the receive was cancelled or the endpoint ended meanwhile.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`], or why the endpoint has ended if it has left no bytes.
+    pub fn recv_stream(
+        &mut self,
+        peer: EndpointId,
+        buffer: RecvBuffer,
+        fill: Fill,
+    ) -> Result<RequestId, Error> {
+        let mut stored = self.next_bytes(peer);
+        if stored.is_none() {
+            self.endpoints.check(peer)?;
+        }
+        let flags = if fill == Fill::All { Flags::WAITS_FOR_ALL } else { Flags::empty() };
+        let (index, request) = self.requests.open_for(Envelope { peer, tag: 0, len: 0 }, flags)?;
+        (request.cursor, request.channel, request.mask) =
+            (Cursor::writing(buffer), Channel::STREAM, 0);
+        let id = request.id(index);
+        while let Some(oldest) = stored.filter(|&oldest| self.read_stored(index, oldest) == Some(0))
+        {
+            self.unshelve(oldest);
+            self.free_message(oldest);
+            stored = self.next_bytes(peer);
+        }
+        let request = self.requests.at(index).ok_or(Error::StaleHandle)?;
+        match self.endpoints.check(peer) {
+            _ if request.is_satisfied() => self.finish(index),
+            Err(cause) => self.end(index, Err(cause)),
+            Ok(_) => {
+                self.mailboxes.of(Channel::STREAM).posted.push(&mut self.requests.table, index)
+            }
+        }
+        Ok(id)
+    }
+
+    /// Whether bytes from `peer` wait to be received.
+    pub fn has_stream_bytes(&mut self, peer: EndpointId) -> bool {
+        self.next_bytes(peer).is_some()
+    }
+
+    /// An endpoint whose stream has bytes waiting, some of which came since it was last reported.
+    /// One that has ended may be reported only by its failure.
+    pub fn next_readable(&mut self) -> Option<EndpointId> {
+        while let Some(peer) = self.endpoints.next_readable() {
+            if self.has_stream_bytes(peer) {
+                return Some(peer);
+            }
+        }
+        self.credits.has_missed = true;
+        None
+    }
+
+    fn next_bytes(&mut self, peer: EndpointId) -> Option<u32> {
+        let unexpected = &mut self.mailboxes.of(Channel::STREAM).unexpected;
+        // A filter without a peer would take any stream.
+        (peer != EndpointId::NONE)
+            .then(|| unexpected.find(&mut self.messages.table, filter(peer)))?
+    }
+
+    /// Moves stored bytes into a receive, and returns how many are left.
+    fn read_stored(&mut self, index: u32, stored: u32) -> Option<usize> {
+        let (request, message) = (self.requests.at(index)?, self.messages.table.at_mut(stored)?);
+        let left = request.read_from(message.parts().1).len();
+        message.keep_last(left);
+        Some(left)
+    }
+
+    pub(super) fn send_bytes(&mut self, link: Link, index: u32) -> Option<Verdict> {
+        let (endpoint, request) = (self.endpoints.open(link)?, self.requests.at(index)?);
+        let pools = &mut self.messages.pools;
+        // SAFETY: it is a send, and is running.
+        let piece = match unsafe { request.piece(pools, endpoint.payload_bytes as usize) } {
+            Ok(piece) => piece,
+            Err(cause) => return self.done(index, Err(cause)),
+        };
+        let credit = endpoint.credit.less(piece.len())?;
+        send_frame(&mut self.transport, link, Frame::Bytes, [piece, View::EMPTY])?;
+        request.sent(pools, piece.len());
+        (endpoint.credit, request.len) = (credit, request.cursor.moved());
+        self.after_piece(link, index)
+    }
+
+    pub(super) fn on_bytes(&mut self, peer: EndpointId, mut bytes: View<'_>) -> Result<(), Error> {
+        while !bytes.is_empty() {
+            let posted = &mut self.mailboxes.of(Channel::STREAM).posted;
+            let index = posted.find(&mut self.requests.table, 0, peer);
+            let Some(request) = self.requests.at(index) else {
+                let envelope = Envelope { peer, tag: 0, len: bytes.len() };
+                let shelf = Shelf::Unexpected(Channel::STREAM);
+                self.store_message(shelf, envelope, [View::EMPTY, bytes], None)?;
+                self.endpoints.note_readable(peer.index());
+                break;
+            };
+            bytes = request.read_from(bytes);
+            if request.is_satisfied() {
+                posted.remove(&mut self.requests.table, index);
+                self.finish(index);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,298 @@
+//! The table of open regions, which any number of workers read at once.
+//!
+//! A worker pins a slot for the length of one copy. Revoking closes the slot and waits for the pins
+//! to go, so afterwards no worker touches the memory. Only opening and revoking take the lock.
+
+use core::alloc::Layout;
+use core::ptr::NonNull;
+use core::{fmt, slice};
+
+use spin::{Mutex, Once};
+
+use super::atomic::load;
+use super::{Atomic, RegionKey, Rights, Ticket, Word, check_range};
+use crate::list::NIL;
+use crate::memory::{ChunkSource, OutOfMemory};
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::{AtomicU32, UnsafeCell, spin_loop};
+use crate::transport::Key;
+use crate::{Error, View};
+
+/// Each segment has twice the slots of the one before.
+const FIRST_SLOTS: u32 = if cfg!(loom) { 1 } else { 8 };
+const SEGMENTS: usize = (Ticket::SLOT_BITS - FIRST_SLOTS.ilog2()) as usize;
+
+/// How many regions a directory can have open at once.
+pub const MAX_REGIONS: u32 = (1 << Ticket::SLOT_BITS) - FIRST_SLOTS;
+
+/// In a slot's state, above the count of pins.
+const OPEN: u32 = 1 << 31;
+
+#[derive(Clone, Copy)]
+struct Record {
+    ticket: Ticket,
+    bytes: NonNull<[u8]>,
+    rights: Rights,
+}
+
+/// A line each, so that workers that serve different regions share nothing.
+#[repr(align(64))]
+struct Slot {
+    state: AtomicU32,
+    /// Under the lock.
+    next_free: AtomicU32,
+    record: UnsafeCell<Option<Record>>,
+}
+
+// SAFETY: the record is written only while the slot is closed and has no pin that found it open, and
+// read only under such a pin. The memory that it names was given up for any thread to use.
+unsafe impl Sync for Slot {}
+// SAFETY: as above.
+unsafe impl Send for Slot {}
+
+struct Vacancies {
+    free: u32,
+    /// How many slots have ever been used.
+    used: u32,
+    serial: u64,
+}
+
+/// The regions of a process or a firmware. It never gives its slots, of 64 bytes each, back.
+pub struct Directory {
+    segments: [Once<&'static [Slot]>; SEGMENTS],
+    vacancies: Mutex<Vacancies>,
+}
+
+/// The segment of a slot, and its place there.
+#[inline(always)]
+fn locate(slot: u32) -> Option<(u32, usize)> {
+    let number = slot.checked_add(FIRST_SLOTS)?;
+    let top = number.checked_ilog2()?;
+    Some((top.wrapping_sub(FIRST_SLOTS.ilog2()), (number ^ 1u32.wrapping_shl(top)) as usize))
+}
+
+impl Directory {
+    /// An empty directory. With a random `seed`, the keys of an earlier run are all but sure to be
+    /// stale in this one.
+    pub const fn new(seed: u64) -> Self {
+        Self {
+            segments: [const { Once::new() }; SEGMENTS],
+            vacancies: Mutex::new(Vacancies { free: NIL, used: 0, serial: seed }),
+        }
+    }
+
+    /// Opens `bytes` to peers while `scope` runs. Do not call this from an interrupt.
+    ///
+    /// # Errors
+    ///
+    /// If the source is exhausted, or [`MAX_REGIONS`] are open.
+    pub fn lend<T>(
+        &'static self,
+        source: &impl ChunkSource,
+        bytes: &mut [u8],
+        rights: Rights,
+        scope: impl FnOnce(&Region) -> T,
+    ) -> Result<T, OutOfMemory> {
+        // SAFETY: the borrow outlasts the region, which `scope` cannot keep or forget.
+        Ok(scope(&unsafe { self.open(source, bytes.into(), rights) }?))
+    }
+
+    /// Opens `bytes` to peers until the region is dropped. Do neither from an interrupt.
+    ///
+    /// # Errors
+    ///
+    /// As for [`lend`](Self::lend).
+    ///
+    /// # Safety
+    ///
+    /// Until then the bytes are initialised, valid on every thread and not borrowed. They are
+    /// writable, unless the rights are only to read and the region's own methods only read.
+    pub unsafe fn open(
+        &'static self,
+        source: &impl ChunkSource,
+        bytes: NonNull<[u8]>,
+        rights: Rights,
+    ) -> Result<Region, OutOfMemory> {
+        let (ticket, slot) = self.occupy(source)?;
+        // SAFETY: the slot is ours, and closed since before its last pin went.
+        slot.record.with_mut(|record| unsafe { *record = Some(Record { ticket, bytes, rights }) });
+        // ORDERING: pairs with the addition in `pin`, and follows the record.
+        slot.state.fetch_or(OPEN, Release);
+        let address = bytes.cast::<u8>().as_ptr().expose_provenance() as u64;
+        let key = RegionKey::new(ticket, address, bytes.len(), rights);
+        Ok(Region { directory: self, start: bytes.cast(), key })
+    }
+
+    #[inline(always)]
+    fn slot(&self, slot: u32) -> Option<&'static Slot> {
+        let (segment, index) = locate(slot)?;
+        self.segments.get(segment as usize)?.get()?.get(index)
+    }
+
+    fn occupy(&self, source: &impl ChunkSource) -> Result<(Ticket, &'static Slot), OutOfMemory> {
+        let mut vacancies = self.vacancies.lock();
+        let number = if vacancies.free == NIL { vacancies.used } else { vacancies.free };
+        let slot = self.slot(number).or_else(|| self.grow(source, number)).ok_or(OutOfMemory)?;
+        match vacancies.free {
+            NIL => vacancies.used = number.wrapping_add(1),
+            _ => vacancies.free = slot.next_free.load(Relaxed),
+        }
+        vacancies.serial = vacancies.serial.wrapping_add(1);
+        Ok((Ticket::new(number, vacancies.serial), slot))
+    }
+
+    /// Adds the segment that starts with slot `number`.
+    #[cold]
+    fn grow(&self, source: &impl ChunkSource, number: u32) -> Option<&'static Slot> {
+        let (segment, _) = locate(number)?;
+        let len = FIRST_SLOTS.wrapping_shl(segment) as usize;
+        let segment = self.segments.get(segment as usize)?;
+        let slots = source.allocate(Layout::array::<Slot>(len).ok()?).ok()?.cast::<Slot>();
+        for index in 0..len {
+            let (state, next_free) = (AtomicU32::new(0), AtomicU32::new(NIL));
+            // SAFETY: the chunk has room for `len` slots.
+            unsafe {
+                slots.add(index).write(Slot { state, next_free, record: UnsafeCell::new(None) })
+            };
+        }
+        // SAFETY: the slots are initialised, and the chunk is never released.
+        segment.call_once(|| unsafe { slice::from_raw_parts(slots.as_ptr(), len) }).first()
+    }
+
+    /// Calls `access` with the address of `len` bytes at `offset` in a region, which stay valid for
+    /// what `right` allows until it returns. It runs no user code.
+    #[inline]
+    pub(crate) fn pin<T>(
+        &self,
+        ticket: Ticket,
+        right: Rights,
+        offset: usize,
+        len: usize,
+        access: impl FnOnce(*mut u8) -> T,
+    ) -> Result<T, Error> {
+        let slot = self.slot(ticket.slot()).ok_or(Error::StaleKey)?;
+        // ORDERING: pairs with the `fetch_or` in `open`.
+        let is_open = slot.state.fetch_add(1, Acquire) & OPEN != 0;
+        // SAFETY: this pin found the slot open, so the record stays until it goes.
+        let record = is_open.then(|| slot.record.with(|record| unsafe { *record })).flatten();
+        let result = match record.filter(|record| record.ticket == ticket) {
+            None => Err(Error::StaleKey),
+            Some(record) if !record.rights.contains(right) => Err(Error::AccessDenied),
+            Some(Record { bytes, .. }) => check_range(bytes.len(), offset, len)
+                .map(|()| access(bytes.cast::<u8>().as_ptr().wrapping_add(offset))),
+        };
+        // ORDERING: pairs with the load in `revoke`, and follows the access.
+        slot.state.fetch_sub(1, Release);
+        result
+    }
+
+    fn revoke(&self, number: u32) {
+        let Some(slot) = self.slot(number) else { return };
+        slot.state.fetch_and(!OPEN, Relaxed);
+        // ORDERING: pairs with the subtraction in `pin`.
+        while slot.state.load(Acquire) != 0 {
+            spin_loop();
+        }
+        let mut vacancies = self.vacancies.lock();
+        slot.next_free.store(core::mem::replace(&mut vacancies.free, number), Relaxed);
+    }
+}
+
+impl fmt::Debug for Directory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Directory").finish_non_exhaustive()
+    }
+}
+
+/// Memory that is open to peers. Dropping it revokes its key, and waits for any copy that a worker
+/// on another thread is in the middle of.
+///
+/// Peers may write at any time, so the owner too copies in and out. A copy that races a write yields
+/// some mix of old and new bytes.
+#[derive(Debug)]
+pub struct Region {
+    directory: &'static Directory,
+    start: NonNull<u8>,
+    key: RegionKey,
+}
+
+// SAFETY: `open` requires the bytes to be valid on every thread, and no method lends them out.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// What peers need to reach it.
+    pub const fn key(&self) -> &RegionKey {
+        &self.key
+    }
+
+    /// Puts in the key what a transport needs to reach the memory through a device with which it is
+    /// registered. If the device `runs_atomics`, no CPU may. Do this before the key is given out,
+    /// and deregister the memory before the region is dropped.
+    pub fn set_device(&mut self, device: Key, runs_atomics: bool) {
+        self.key.set_device(device, runs_atomics);
+    }
+
+    /// Has every atomic run by a worker of the owner's, even for peers that map the memory. Do this
+    /// before the key is given out.
+    pub fn serve_atomics(&mut self) {
+        self.key.set_owner_atomics();
+    }
+
+    /// Its bytes.
+    #[inline]
+    pub const fn view(&self) -> View<'_> {
+        // SAFETY: `open` requires them to be readable until the drop.
+        unsafe { View::from_raw(self.start.as_ptr(), self.key.len()) }
+    }
+
+    /// Copies `bytes` to `offset`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`].
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        let address = self.address(offset, bytes.len())?;
+        // SAFETY: the range is inside the region, of which nothing is borrowed.
+        unsafe { View::new(bytes).publish_to(address) };
+        Ok(())
+    }
+
+    /// The word at `offset`. If a signal or an atomic wrote it, the puts before that are seen too.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`] or [`Error::Misaligned`].
+    #[inline]
+    pub fn load<W: Word>(&self, offset: usize) -> Result<W, Error> {
+        // SAFETY: the word is inside the region.
+        unsafe { load(self.address(offset, size_of::<W>())?) }
+    }
+
+    /// Runs an atomic that is coherent with those of peers, and returns what the word was.
+    ///
+    /// # Errors
+    ///
+    /// As for [`load`](Self::load), or [`Error::Unsupported`] if a device runs the region's atomics.
+    #[inline]
+    pub fn atomic<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<W, Error> {
+        if self.key.has_device_atomics() {
+            return Err(Error::Unsupported);
+        }
+        // SAFETY: the word is inside the region.
+        unsafe { atomic.erased().apply(self.address(offset, atomic.bytes())?) }.map(W::from_bits)
+    }
+
+    #[inline(always)]
+    fn address(&self, offset: usize, len: usize) -> Result<*mut u8, Error> {
+        check_range(self.key.len(), offset, len).map(|()| self.start.as_ptr().wrapping_add(offset))
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        self.directory.revoke(self.key.ticket.slot());
+    }
+}
