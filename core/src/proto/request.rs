@@ -270,11 +270,13 @@ pub(super) struct Requests<S: ChunkSource> {
     completed: List,
     /// Requests that are running.
     pub(super) pending: u32,
+    /// Where the generations of new entries start.
+    seed: u32,
 }
 
 impl<S: ChunkSource> Requests<S> {
-    pub(super) fn new(source: S) -> Self {
-        Self { table: Array::new(source), free: NIL, completed: List::EMPTY, pending: 0 }
+    pub(super) fn new(source: S, seed: u32) -> Self {
+        Self { table: Array::new(source), free: NIL, completed: List::EMPTY, pending: 0, seed }
     }
 
     #[inline(always)]
@@ -313,6 +315,7 @@ impl<S: ChunkSource> Requests<S> {
     fn grow(&mut self) -> Result<(), OutOfMemory> {
         let len = self.table.len();
         self.table.reserve(len.saturating_add(16))?;
+        self.table.iter_mut().skip(len).for_each(|request| request.generation = self.seed);
         (len..self.table.len()).rev().for_each(|index| self.recycle(index as u32));
         Ok(())
     }

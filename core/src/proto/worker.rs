@@ -96,7 +96,7 @@ impl<P: Platform> Worker<P> {
             until_tick: 1,
             has_chores: false,
             endpoints: Endpoints::new(source.clone(), config.seed),
-            requests: Requests::new(source.clone()),
+            requests: Requests::new(source.clone(), config.seed),
             transport,
             mailboxes: Mailboxes::new(&source),
             threshold: config.rendezvous_threshold.min(MAX_EAGER_BYTES),

@@ -90,6 +90,9 @@ pub(crate) fn a_filter_can_insist_on_a_sender<F: Fixture>() {
     let recv = rig.recv(from_a, Filter::ANY.sent_by(from_a.peer), 100);
     rig.expect(recv, 1, 10);
     [first, second].into_iter().for_each(|send| rig.sent(send));
+    let [ours, theirs] = [a, c].map(|side| rig.recv(side, 9, 0));
+    assert_eq!(rig.worker(a.node).watch(theirs.id.unwrap()), Err(Error::StaleHandle));
+    assert!(rig.cancel(&ours) && rig.cancel(&theirs));
     let foreign = Side { peer: c.peer, ..a };
     assert_eq!(rig.try_send(foreign, Way::Tagged, 1, 8).err(), Some(Error::StaleHandle));
 }
