@@ -80,6 +80,13 @@ impl Trailer {
         self.0 & (8 << 28 | Self::SCATTER_64) == 0
     }
 
+    /// The same with a constant opcode, if it is of a send with an immediate that is in its buffer.
+    #[inline(always)]
+    pub(super) fn as_message(self) -> Option<Self> {
+        let kind = RECEIVED_WITH_IMMEDIATE << 28;
+        (self.0 & (15 << 28 | Self::COMPRESSED) == kind).then_some(Self(kind | self.0 & 0xffff))
+    }
+
     #[inline(always)]
     pub(super) fn is_sent(self) -> bool {
         self.0 < (SENT + 1) << 28

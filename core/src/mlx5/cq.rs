@@ -103,6 +103,7 @@ impl<B: Board> CompletionQueue<B> {
     }
 
     /// Whether [`poll`](Self::poll) would find nothing.
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.arrived(self.index).is_none_or(|trailer| trailer.opcode() == INVALID)
     }
@@ -116,12 +117,25 @@ impl<B: Board> CompletionQueue<B> {
             let trailer = self.take_unusual(trailer)?;
             return Some(self.completion(self.index.wrapping_sub(1), trailer));
         }
+        Some(self.take_plain(index, trailer))
+    }
+
+    /// As [`poll`](Self::poll), but only if the next is a send with an immediate that has arrived in
+    /// its buffer. The compiler then drops every question about its kind.
+    #[inline(always)]
+    pub(crate) fn poll_message(&mut self) -> Option<Completion<'_>> {
+        let trailer = self.arrived(self.index)?.as_message()?;
+        Some(self.take_plain(self.index, trailer))
+    }
+
+    #[inline(always)]
+    fn take_plain(&mut self, index: u32, trailer: Trailer) -> Completion<'_> {
         self.index = index.wrapping_add(1);
         let completion = self.completion(index, trailer);
         // Its barrier also keeps the completion's loads behind that of the trailer.
         self.give_back();
         completion.cqe.invalidate(&self.board);
-        Some(completion)
+        completion
     }
 
     /// Out of line and complete in itself, so that callers of `poll` save no registers for it.

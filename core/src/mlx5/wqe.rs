@@ -3,7 +3,7 @@
 //! A WQE is up to 63 units of 16 bytes, and starts on a block of four. The ring's counters count
 //! blocks, modulo 65,536.
 
-use bellwire_hal::{BlueFlame, Board, Record, Ring};
+use bellwire_hal::{BlueFlame, Board, Record, Ring, Window};
 
 use super::completion::Qpn;
 use super::request::{SIGNAL, opcode};
@@ -104,7 +104,8 @@ pub(super) struct Units(pub(super) u8);
 impl Units {
     #[inline(always)]
     pub(super) fn blocks(self) -> u16 {
-        u16::from(self.0).div_ceil(4)
+        // Unlike `div_ceil`, this folds to a constant when the compiler knows a bound on the size.
+        u16::from(self.0).wrapping_add(3) >> 2
     }
 }
 
@@ -217,7 +218,8 @@ impl<B: Board> SendRing<B> {
     /// Writes the WQE that [`measure`](Self::measure) passed into the blocks from `start` on.
     #[inline(always)]
     pub(super) fn write(&self, start: u16, units: Units, request: &Request<'_>) {
-        let mut out = Writer { ring: &self.ring, start: offset(start), unit: 0 };
+        let first = self.ring.window(offset(start));
+        let mut out = Writer { ring: &self.ring, first, start: offset(start), unit: 0 };
         let blocks = u32::from(units.blocks());
         let ends_interval =
             (u32::from(start) & self.signal_mask).wrapping_add(blocks) > self.signal_mask;
@@ -226,7 +228,7 @@ impl<B: Board> SendRing<B> {
             | u64::from(request.opcode) << 32
             | u64::from(units.0);
         out.put([
-            fixed.to_be() | (u64::from(start) << 40).to_be() | self.qpn_word,
+            (fixed | u64::from(start) << 40).to_be() | self.qpn_word,
             (u64::from(flags) << 32 | u64::from(request.immediate)).to_be(),
         ]);
         if let Some(to) = request.to {
@@ -294,6 +296,7 @@ fn inline_units(len: usize) -> usize {
 /// Appends segments. A block never wraps, so stores at known places in the first need no mask.
 struct Writer<'a> {
     ring: &'a Ring,
+    first: Window<'a, 64>,
     start: u32,
     unit: u32,
 }
@@ -303,9 +306,8 @@ impl Writer<'_> {
     fn put(&mut self, [low, high]: [u64; 2]) {
         let at = self.unit << 4;
         if self.unit < 4 {
-            let first = self.ring.window::<64>(self.start);
-            first.store(at as usize, low);
-            first.store(at as usize | 8, high);
+            self.first.store(at as usize, low);
+            self.first.store(at as usize | 8, high);
         } else {
             let unit = self.ring.window::<16>(self.start.wrapping_add(at));
             unit.store(0, low);
@@ -329,9 +331,8 @@ impl Writer<'_> {
         let viewed_len = gathered_len(payload.viewed);
         let at = (at | 4).wrapping_add(len.wrapping_sub(viewed_len) as u32);
         if (at as usize).saturating_add(viewed_len) <= 64 {
-            let first = self.ring.window::<64>(self.start).as_ptr();
             // SAFETY: the bytes end inside the block, and no view looks at a ring.
-            unsafe { gather_to(payload.viewed, first.add(at as usize).as_ptr()) };
+            unsafe { gather_to(payload.viewed, self.first.as_ptr().add(at as usize).as_ptr()) };
         } else if viewed_len != 0 {
             let [first, second] = payload.viewed;
             let offset = self.start.wrapping_add(at);
@@ -343,7 +344,7 @@ impl Writer<'_> {
 
     #[inline(always)]
     fn copy(&self, at: u32, bytes: &[u8]) {
-        if !self.ring.window::<64>(self.start).write(at as usize, bytes) {
+        if !self.first.write(at as usize, bytes) {
             self.ring.write(self.start.wrapping_add(at), bytes);
         }
     }

@@ -18,7 +18,7 @@ const LEVELS: usize = (ROOT_SHIFT / LEVEL_BITS + 1) as usize;
 
 /// Marks a slot that holds a region's index. A node is named by the position of its first slot
 /// among all slots, which is below this and below [`NIL`], so the bounds check of a walk also tells
-/// nodes from leaves.
+/// nodes from leaves. The low bits of that name, which the position leaves free, are its shift.
 const LEAF: u32 = 1 << 31;
 
 /// Region indexes stay below this, so that the leaf in an empty slot names none.
@@ -36,7 +36,7 @@ impl Default for Node {
 
 impl Node {
     fn child(&self, address: usize, shift: u32) -> u32 {
-        self.0.get(slot_of(address, shift)).copied().unwrap_or(NIL)
+        self.0.get(place(slot_of(address, shift), shift)).copied().unwrap_or(NIL)
     }
 
     /// Replaces `old` with `new` in the slots that `range` touches. The node holds `address`.
@@ -44,8 +44,8 @@ impl Node {
         let inside = (FANOUT - 1).wrapping_shl(shift) | low_bits(shift);
         let first = slot_of(range.start.max(address & !inside), shift);
         let last = slot_of(last_of(range).min(address | inside), shift);
-        for slot in self.0.get_mut(first..=last).into_iter().flatten() {
-            if *slot == old {
+        for slot in first..=last {
+            if let Some(slot) = self.0.get_mut(place(slot, shift)).filter(|slot| **slot == old) {
                 *slot = new;
             }
         }
@@ -64,6 +64,12 @@ fn slot_of(address: usize, shift: u32) -> usize {
     address.wrapping_shr(shift) % FANOUT
 }
 
+/// Where a slot lies in its node. With the shift mixed in, a walk need not clear it from the name.
+#[inline(always)]
+fn place(slot: usize, shift: u32) -> usize {
+    slot ^ shift as usize
+}
+
 /// The shift of each level, the deepest first.
 fn shifts() -> impl DoubleEndedIterator<Item = u32> {
     (0..LEVELS as u32).map(|level| level.wrapping_mul(LEVEL_BITS))
@@ -77,13 +83,6 @@ fn last_of(range: &Range<usize>) -> usize {
     range.end.wrapping_sub(1)
 }
 
-/// A subtree, with the shift that picks a slot if it is a node.
-#[derive(Clone, Copy)]
-struct Subtree {
-    entry: u32,
-    shift: u32,
-}
-
 pub(super) struct PageTable<S: ChunkSource> {
     nodes: Array<Node, S>,
     /// The slots before this position have been given out, in whole nodes.
@@ -92,32 +91,25 @@ pub(super) struct PageTable<S: ChunkSource> {
     free: u32,
     root: u32,
     /// The deepest subtree that holds every region. Look-ups skip the shared prefix above it.
-    top: Subtree,
+    top: u32,
 }
 
 impl<S: ChunkSource> PageTable<S> {
     pub(super) const fn new(source: S) -> Self {
-        let top = Subtree { entry: NIL, shift: ROOT_SHIFT };
-        Self { nodes: Array::new(source), fresh: 0, free: NIL, root: NIL, top }
+        Self { nodes: Array::new(source), fresh: 0, free: NIL, root: NIL, top: NIL }
     }
 
     /// The only region that can hold `address`, or an index that no region has.
     #[inline(always)]
     pub(super) fn candidate(&self, address: usize) -> u32 {
-        self.descend(self.top, address).entry & !LEAF
-    }
-
-    #[inline(always)]
-    fn descend(&self, mut at: Subtree, address: usize) -> Subtree {
-        let slots = self.nodes.as_ptr().cast::<u32>();
-        while at.entry < self.fresh {
-            let position = at.entry | slot_of(address, at.shift) as u32;
+        let (slots, mut entry) = (self.nodes.as_ptr().cast::<u32>(), self.top);
+        while entry < self.fresh {
+            let position = entry ^ slot_of(address, entry) as u32;
             // SAFETY: the nodes are one run of at least `fresh` initialised slots. That is a multiple
             // of `FANOUT` above `entry`, and `position` differs from `entry` only in lower bits.
-            at.entry = unsafe { *slots.wrapping_add(position as usize) };
-            at.shift = at.shift.wrapping_sub(LEVEL_BITS);
+            entry = unsafe { *slots.wrapping_add(position as usize) };
         }
-        at
+        entry & !LEAF
     }
 
     /// The lowest region that overlaps `range`. `extent` gives a region's addresses.
@@ -128,12 +120,15 @@ impl<S: ChunkSource> PageTable<S> {
     ) -> Option<u32> {
         let mut address = range.start;
         while address < range.end {
-            let leaf = self.descend(Subtree { entry: self.root, shift: ROOT_SHIFT }, address);
-            let region = leaf.entry & !LEAF;
+            let (mut entry, mut block_bits) = (self.root, None);
+            while let Some(node) = self.node(entry) {
+                let shift = entry % FANOUT as u32;
+                (entry, block_bits) = (node.child(address, shift), Some(shift));
+            }
+            let region = entry & !LEAF;
             if extent(region).is_some_and(|found| found.start < range.end && address < found.end) {
                 return Some(region);
             }
-            let block_bits = Some(leaf.shift.wrapping_add(LEVEL_BITS)).filter(|&b| b <= ROOT_SHIFT);
             address = (address | low_bits(block_bits?)).checked_add(1)?;
         }
         None
@@ -174,7 +169,7 @@ impl<S: ChunkSource> PageTable<S> {
             if let Some(neighbour) = (entry & LEAF != 0).then(|| extent(entry & !LEAF)).flatten() {
                 let mut split = Node::default();
                 split.replace(address, shift, &neighbour, NIL, entry);
-                entry = self.allocate(split)?;
+                entry = self.allocate(split)? | shift;
                 self.attach(parent, address, shift, entry);
             }
             let Some(node) = self.node_mut(entry) else { break };
@@ -204,7 +199,7 @@ impl<S: ChunkSource> PageTable<S> {
                 let Some(node) = self.node_mut(index) else { continue };
                 let Some(leaf) = node.sole_child().filter(|child| child & LEAF != 0) else { break };
                 node.0[0] = free;
-                self.free = index;
+                self.free = index ^ shift;
                 self.attach(parent, address, shift, leaf);
             }
         }
@@ -213,7 +208,8 @@ impl<S: ChunkSource> PageTable<S> {
 
     /// Hangs `entry`, which stands for a node of `shift` around `address`, under `parent`.
     fn attach(&mut self, parent: u32, address: usize, shift: u32, entry: u32) {
-        let slot = slot_of(address, shift.wrapping_add(LEVEL_BITS));
+        let above = shift.wrapping_add(LEVEL_BITS);
+        let slot = place(slot_of(address, above), above);
         match self.node_mut(parent).and_then(|parent| parent.0.get_mut(slot)) {
             Some(slot) => *slot = entry,
             None => self.root = entry,
@@ -246,9 +242,9 @@ impl<S: ChunkSource> PageTable<S> {
     }
 
     fn find_top(&mut self) {
-        self.top = Subtree { entry: self.root, shift: ROOT_SHIFT };
-        while let Some(entry) = self.node(self.top.entry).and_then(Node::sole_child) {
-            self.top = Subtree { entry, shift: self.top.shift.wrapping_sub(LEVEL_BITS) };
+        self.top = self.root;
+        while let Some(entry) = self.node(self.top).and_then(Node::sole_child) {
+            self.top = entry;
         }
     }
 }

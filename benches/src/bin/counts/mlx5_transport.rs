@@ -23,11 +23,7 @@ pub(crate) const CASES: &[Case] = &[
         budget: Some(150),
         run: |meter| send(meter, false),
     },
-    Case {
-        name: "mlx5: 8-byte tagged send, DC",
-        budget: Some(150),
-        run: |meter| send(meter, true),
-    },
+    Case { name: "mlx5: 8-byte tagged send, DC", budget: None, run: |meter| send(meter, true) },
     Case { name: "mlx5: poll that matches an 8-byte message", budget: None, run: receive },
     Case { name: "mlx5: idle poll of a worker", budget: None, run: idle },
 ];

@@ -26,13 +26,17 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
             && let Some(entry) = self.links.at(link)
             && let Some(credit) = entry.credit.checked_sub(1)
             && let Some(lane) = self.lanes.at(entry.lane)
-            // A DC initiator refuses a request that has no address.
-            && let header = wire::encode(header)
-            && let request = Request::send_with_immediate(Payload::viewed(&header, payload), entry.peer_tag)
-            && lane.queue.post(request).is_ok()
         {
+            let header = wire::encode(header);
+            let request =
+                Request::send_with_immediate(Payload::viewed(&header, payload), entry.peer_tag);
+            // Spent first, so that no register holds it while the request is written.
             entry.credit = credit;
-            return true;
+            // A DC initiator refuses a request that has no address.
+            if lane.queue.post(request).is_ok() {
+                return true;
+            }
+            entry.credit = credit.wrapping_add(1);
         }
         false
     }
@@ -41,9 +45,11 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     pub(super) fn send_any(
         &mut self,
         link: Link,
-        header: Header,
-        payload: Gather<'_>,
+        header: (u64, u64),
+        first: View<'_>,
+        second: View<'_>,
     ) -> Result<(), Full> {
+        let (header, payload) = (Header::from(header), [first, second]);
         let entry = self.links.at(link).ok_or(Full)?;
         // A grant goes first, since the peer's link opens with one.
         let is_clear = entry.credit != 0 && !entry.duties.contains(Duties::CREDIT);
@@ -51,7 +57,7 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         let sent = if !is_clear || len > entry.payload_bytes as usize {
             None
         } else if len <= INLINE_BYTES {
-            self.post_frame(link, Payload::viewed(&wire::encode(header), payload), NIL)
+            self.send_inline(link, header, payload)
         } else {
             self.send_buffered(link, header, payload)
         };
@@ -64,7 +70,21 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         Ok(())
     }
 
+    #[inline(always)]
+    fn send_inline(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Option<()> {
+        let (header, tag) = (wire::encode(header), self.links.at(link)?.peer_tag);
+        let request = Request::send_with_immediate(Payload::viewed(&header, payload), tag);
+        self.post_by(
+            link,
+            request,
+            NIL,
+            #[inline(always)]
+            |queue, request| queue.post(request).ok(),
+        )
+    }
+
     /// The payload is within the link's limit.
+    #[inline(never)]
     fn send_buffered(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Option<()> {
         // A peer that has stopped receiving must not hold every buffer.
         let lane = self.lanes.at(self.links.at(link)?.lane);
@@ -117,13 +137,17 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         self.buffers.sge(self.offset(slot.into()), self.config.buffer_bytes as usize).ok()
     }
 
-    /// Fills the shared receive queue. It always keeps back the slot that completed last, so that
-    /// frame stays readable until the next completes.
+    /// Posts one receive, if there is room. The queue always keeps back the slot that completed
+    /// last, so that frame stays readable until the next completes.
     #[inline(always)]
-    pub(super) fn post_receives(&mut self) {
-        while let Some(buffer) = self.srq.next_slot().and_then(|slot| self.receive_buffer(slot))
-            && self.srq.post(&[buffer]).is_ok()
-        {}
+    pub(super) fn post_receive(&mut self) -> Option<u16> {
+        let buffer = self.receive_buffer(self.srq.next_slot()?)?;
+        self.srq.post(&[buffer]).ok()
+    }
+
+    #[inline(never)]
+    pub(super) fn refill(&mut self) {
+        while self.post_receive().is_some() {}
     }
 
     /// The bytes of a completed receive, unless the NIC claims too many. They stay as they are until

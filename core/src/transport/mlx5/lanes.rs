@@ -161,6 +161,18 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     /// link will be served when there may be.
     #[inline(never)]
     pub(super) fn post(&mut self, link: Link, request: Request<'_>, loan: u32) -> Option<()> {
+        self.post_by(link, request, loan, post_any)
+    }
+
+    /// As [`post`](Self::post), for a caller that wants its own copy of the code that writes WQEs.
+    #[inline(always)]
+    pub(super) fn post_by(
+        &mut self,
+        link: Link,
+        request: Request<'_>,
+        loan: u32,
+        write: impl FnOnce(&mut SendQueue<C::Board>, Request<'_>) -> Option<Ticket>,
+    ) -> Option<()> {
         let mut request = if loan == NIL { request } else { request.signalled() };
         if self.is_dc() {
             self.take_turn(link)?;
@@ -170,8 +182,10 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         let entry = self.links.at(link)?;
         let lane = self.lanes.at(entry.lane)?;
         let ticket =
-            post_any(&mut lane.queue, entry.target.as_ref().map_or(request, |to| request.to(to)))?;
-        if let Some(lent) = self.loans.at(loan) {
+            write(&mut lane.queue, entry.target.as_ref().map_or(request, |to| request.to(to)))?;
+        if loan != NIL
+            && let Some(lent) = self.loans.at(loan)
+        {
             lent.ticket = Some(ticket);
             lane.buffers = lane.buffers.wrapping_add(u32::from(loan < self.loans.buffers));
             self.loans.push(&mut lane.loans, loan);
@@ -180,7 +194,20 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     }
 
     /// Sees that a DC link has a working initiator and the right to post to it, or is in line.
+    #[inline(always)]
     fn take_turn(&mut self, link: Link) -> Option<()> {
+        let entry = self.links.at(link)?;
+        if let Some(turn) = entry.turn.checked_sub(1)
+            && self.lanes.at(entry.lane).is_some_and(|lane| lane.is_ready)
+        {
+            entry.turn = turn;
+            return Some(());
+        }
+        self.take_new_turn(link)
+    }
+
+    #[inline(never)]
+    fn take_new_turn(&mut self, link: Link) -> Option<()> {
         let entry = self.links.at(link)?;
         if (entry.lane == NIL || entry.turn == 0)
             && (self.links.is_awaited(Need::Initiator) || self.lend_lane(link).is_none())
@@ -308,7 +335,7 @@ fn cause(syndrome: Syndrome) -> Error {
     })
 }
 
-/// The one copy of the code that writes any WQE.
+/// The copy of the code that writes any WQE.
 #[inline(never)]
 pub(super) fn post_any<B: bellwire_hal::Board>(
     queue: &mut SendQueue<B>,

@@ -158,10 +158,9 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         self.address.target().is_some()
     }
 
-    /// The one copy of [`post_receives`](Self::post_receives) that is off the hot path.
-    #[inline(never)]
-    fn refill(&mut self) {
-        self.post_receives();
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.links.is_idle() && self.cq.is_empty()
     }
 }
 
@@ -183,22 +182,18 @@ unsafe impl<C: Control, S: ChunkSource> Transport for Mlx5<C, S> {
         Ok(link)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Result<(), Full> {
         if self.send_short(link, header, payload) {
-            Ok(())
-        } else {
-            self.send_any(link, header, payload)
+            return Ok(());
         }
+        // Arrays would go through memory, and be stored there for short frames too.
+        self.send_any(link, header.into(), payload[0], payload[1])
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self) -> Option<Event<'_>> {
-        if self.links.is_idle() {
-            self.take_completion()
-        } else {
-            Some(self.serve().unwrap_or(Event::Worked))
-        }
+        if self.is_idle() { None } else { Some(self.work()) }
     }
 
     fn close(&mut self, link: Link) -> bool {
@@ -207,7 +202,7 @@ unsafe impl<C: Control, S: ChunkSource> Transport for Mlx5<C, S> {
     }
 
     fn arm(&mut self) -> bool {
-        if !self.links.is_idle() || !self.cq.is_empty() {
+        if !self.is_idle() {
             return false;
         }
         // The NIC counts events modulo four.

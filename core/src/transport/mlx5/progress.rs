@@ -11,13 +11,40 @@ use crate::transport::{Event, Link};
 const MALFORMED: Failure = Failure { syndrome: Syndrome::Malformed, vendor_code: 0 };
 
 impl<C: Control, S: ChunkSource> Mlx5<C, S> {
-    #[inline(always)]
-    pub(super) fn take_completion(&mut self) -> Option<Event<'static>> {
+    #[inline(never)]
+    pub(super) fn work(&mut self) -> Event<'static> {
+        if !self.links.is_idle() {
+            return self.serve();
+        }
+        let Some(completion) = self.cq.poll_message() else { return self.take_any() };
+        let (qpn, len, tag) = (completion.qpn(), completion.byte_len(), completion.immediate());
+        if let Ok(slot) = self.srq.complete(&completion)
+            && self.post_receive().is_some()
+            && let Some(frame) = self.received(slot, len, None)
+            && let Some(tag) = tag.filter(|_| qpn != self.address.door.get())
+        {
+            return self.on_frame(tag, frame);
+        }
+        self.on_queue_error(qpn, MALFORMED);
+        Event::Worked
+    }
+
+    #[inline(never)]
+    fn take_any(&mut self) -> Event<'static> {
+        self.take_completion().unwrap_or(Event::Worked)
+    }
+
+    #[inline(never)]
+    fn serve(&mut self) -> Event<'static> {
+        self.serve_next().unwrap_or(Event::Worked)
+    }
+
+    fn take_completion(&mut self) -> Option<Event<'static>> {
         let completion = self.cq.poll()?;
         let (qpn, scattered) = (completion.qpn(), completion.scattered());
         let failure = if let Ok(slot) = self.srq.complete(&completion) {
             let (len, tag) = (completion.byte_len(), completion.immediate());
-            self.post_receives();
+            self.refill();
             let bytes = scattered
                 .and_then(|bytes| self.received(slot, len, bytes.as_deref()).ok_or(MALFORMED));
             match (bytes, tag) {
@@ -49,8 +76,7 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     }
 
     /// Serves the link whose turn it is, or puts its queue to sleep.
-    #[inline(never)]
-    pub(super) fn serve(&mut self) -> Option<Event<'static>> {
+    fn serve_next(&mut self) -> Option<Event<'static>> {
         let (link, need) = self.links.next()?;
         let is_met = match need {
             Need::Poll => true,
