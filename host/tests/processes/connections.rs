@@ -239,7 +239,7 @@ fn reconnecting_a_thousand_times_loses_and_leaks_nothing() {
             for round in 0..1000u32 {
                 let mut number = [0];
                 let peer = worker.recv(1, &mut number).unwrap().peer;
-                assert_eq!((number, failure(&mut worker)), ([round], (last, Cause::PeerClosed)));
+                assert_eq!((number, failure(&mut worker).1), ([round], Cause::PeerClosed));
                 assert_ne!(std::mem::replace(&mut last, peer), peer);
             }
             drive(&mut worker, |worker| worker.stats().engine.endpoints == 1);

@@ -3,7 +3,7 @@
 use bellwire::{BulkPath, Cause, Endpoint, TransportKind, Worker};
 use rustix::mm::MprotectFlags;
 
-use crate::common::{assert_pattern, cause, on, pattern};
+use crate::common::{assert_pattern, cause, failure, on, pattern};
 use crate::system;
 
 const LEN: usize = (4 << 20) + 3;
@@ -111,7 +111,7 @@ fn a_process_without_pidfds_or_barriers_still_talks_and_is_mourned() {
         assert_eq!(receive(&mut worker, peer), BulkPath::Ring);
         send(&mut worker, peer);
         child.kill();
-        assert_eq!(crate::common::failure(&mut worker), (peer, Cause::PeerDied));
+        assert_eq!(failure(&mut worker), (peer, Cause::PeerDied));
     });
 }
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use bellwire::{Filter, Worker};
+use bellwire::{Endpoint, Filter, Worker};
 
-use crate::common::{assert_pattern, drive, linger, on_each_transport, pattern};
+use crate::common::{Peer, assert_pattern, drive, linger, on_each_transport, pattern};
 use crate::system;
 
 /// Polls, without waiting for any message, until the sender has had to wait.
-fn absorb(worker: &mut Worker, sender: &crate::common::Peer) -> usize {
+fn absorb(worker: &mut Worker, sender: &Peer) -> usize {
     drive(worker, |_| sender.has_spoken());
     linger(worker, Duration::from_millis(100));
     sender.hear()
@@ -152,8 +152,9 @@ fn every_way_of_waiting_gets_past_messages_that_nobody_wants() {
 
 #[test]
 fn two_peers_each_finish_their_sends_before_either_receives() {
-    fn exchange(worker: &mut Worker, peer: bellwire::Endpoint) {
-        for (count, len) in [(1000, 8), (1000, 4096), (20_000, 8)] {
+    fn exchange(worker: &mut Worker, peer: Endpoint) {
+        // The first is past the credit of a new connection, and the last past that of any.
+        for (count, len) in [(1000, 12_000), (1000, 8), (20_000, 8)] {
             let bytes = pattern(1, len);
             (0..count).for_each(|tag| worker.send(peer, tag, &bytes).unwrap());
             for tag in 0..count {

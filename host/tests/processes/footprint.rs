@@ -4,11 +4,10 @@ use bellwire::{Context, Endpoint, TransportKind, Worker};
 use rustix::process::Resource;
 
 use crate::common::{drive, on, on_each_transport};
+use crate::death::{assert_echoes, echo};
 use crate::{heap, system};
 
 const WINDOW: usize = 250;
-/// Words in a message: in its slot, in a buffer, and in pieces.
-const SHAPES: [usize; 3] = [1, 100, 1500];
 const DATA: u64 = 1;
 const GO: u64 = 2;
 
@@ -23,8 +22,12 @@ enum Traffic {
 
 /// Plays one side of a million messages of each kind, after a warm-up.
 fn stream(worker: &mut Worker, peer: Endpoint, is_sender: bool) {
-    let words =
-        |n: usize| SHAPES[[n == 0, n.is_multiple_of(50)].into_iter().filter(|&is| is).count()];
+    // Most fit a slot, some take a buffer, and one goes in pieces.
+    let words = |n: usize| match n {
+        0 => 1500,
+        1..5 => 100,
+        _ => 1,
+    };
     let mut buffers: Vec<_> = (0..WINDOW).map(|n| vec![0usize; words(n)]).collect();
     let mut receives = Vec::with_capacity(WINDOW);
     let mut window = |worker: &mut Worker, traffic, stamp: usize| {
@@ -138,8 +141,8 @@ fn a_dropped_context_leaves_no_thread_descriptor_or_segment() {
         scene.alone(|scene| {
             let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
             let before = system::descriptors_and_segments();
-            let (mut worker, peer, child) = scene.pair(crate::death::echo);
-            crate::death::assert_echoes(&mut worker, peer);
+            let (mut worker, peer, child) = scene.pair(echo);
+            assert_echoes(&mut worker, peer);
             assert!(system::descriptors_and_segments() > before);
             drop(worker);
             child.finish();

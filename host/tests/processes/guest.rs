@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{fs, mem, process, ptr};
 
-use bellwire::{BulkPath, Cause, Context, TransportKind};
+use bellwire::{BulkPath, Cause, Context, Endpoint, TransportKind, Worker};
 use rustix::process::{Resource, Signal};
 
 use crate::common::{Scene, cause, failure, linger, on, on_each_transport};
@@ -159,7 +159,7 @@ fn contained(scene: &mut Scene) {
     }
 }
 
-fn survive(worker: &mut bellwire::Worker, peer: bellwire::Endpoint) {
+fn survive(worker: &mut Worker, peer: Endpoint) {
     send(worker, peer);
     assert_eq!(receive(worker, peer), BulkPath::Ring);
     assert_eq!(failure(worker), (peer, Cause::PeerDied));

@@ -1,12 +1,16 @@
 //! A global allocator that counts, and that can keep one freed buffer to see who still writes it.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 
 const POISON: u8 = 0xdd;
 
-static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
 /// Null once it has been freed.
 static WATCHED: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
 
@@ -18,13 +22,13 @@ struct Heap;
 // SAFETY: all memory is the system allocator's, and at worst is never given back to it.
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, SeqCst);
+        ALLOCATIONS.set(allocations() + 1);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, SeqCst);
+        ALLOCATIONS.set(allocations() + 1);
         // SAFETY: the caller's promise.
         unsafe { System.alloc_zeroed(layout) }
     }
@@ -40,9 +44,9 @@ unsafe impl GlobalAlloc for Heap {
     }
 }
 
-/// How often any thread has allocated.
+/// How often this thread has allocated. The service thread may be any time late with a handshake's.
 pub(crate) fn allocations() -> u64 {
-    ALLOCATIONS.load(SeqCst)
+    ALLOCATIONS.get()
 }
 
 /// A buffer that is poisoned and kept when it is freed. A process has one at a time.

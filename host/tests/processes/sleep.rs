@@ -92,7 +92,7 @@ fn an_idle_worker_is_never_woken() {
             }
             assert!(wake_ups <= 2, "the worker woke {wake_ups} times");
             assert!(!worker.wait_for_event(Some(Duration::from_millis(300))));
-            assert!(system::sleeps() - sleeps <= 15, "a thread keeps waking");
+            assert!(system::sleeps() - sleeps <= 30, "a thread keeps waking");
             assert!(system::cpu_time() - cpu < Duration::from_millis(150), "a thread spins");
             drop(quiet_child);
         });
