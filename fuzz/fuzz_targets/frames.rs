@@ -121,15 +121,21 @@ impl Rig {
     }
 
     fn harvest(&mut self) {
-        while let Some((id, _)) = self.worker.next_completion() {
+        while let Some((id, completion)) = self.worker.next_completion() {
             let place = self.pending.iter().position(|it| it.0 == id).expect("ended twice");
             let (_, buffer) = self.pending.swap_remove(place);
+            let len = completion.envelope.len.min(buffer.len());
+            assert!(buffer.is_blank_from(len), "written past the message");
             self.take_back(buffer);
         }
     }
 
     fn frame(&mut self, link: Link, input: &mut Unstructured) -> Result<()> {
-        let (kind, first) = (input.int_in_range(1..=255)?, number(input)?);
+        let kind = match input.arbitrary::<u8>()? {
+            255 => input.int_in_range(1..=255)?,
+            choice => choice % 16 + 1,
+        };
+        let first = number(input)?;
         let word = match input.arbitrary::<u8>()? {
             255 => input.arbitrary()?,
             choice @ ..128 => self.ids[usize::from(choice) % self.ids.len()].to_bits(),
