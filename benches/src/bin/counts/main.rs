@@ -8,7 +8,9 @@ mod meter;
 mod mlx5;
 mod mlx5_transport;
 mod rcache;
+mod shm;
 
+use std::collections::HashMap;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
@@ -20,7 +22,11 @@ const AREAS: &[&[Case]] = &[
     mlx5::CASES,
     mlx5_transport::CASES,
     rcache::CASES,
+    shm::CASES,
 ];
+
+/// Pairs of cases that must cost the same.
+const EQUALS: &[[&str; 2]] = &[shm::EMPTY_POLLS];
 
 /// Counts instructions for each operation, and fails if one is over its budget. Needs valgrind.
 #[derive(Parser)]
@@ -48,7 +54,7 @@ fn main() -> anyhow::Result<ExitCode> {
     let cases: Vec<_> = cases.filter(wanted).collect();
     let width = cases.iter().map(|case| case.name.len()).max().context("no case matches")?;
     println!("{:width$}  instructions  budget", "case");
-    let mut all_within = true;
+    let (mut all_within, mut counts) = (true, HashMap::new());
     for case in cases {
         let count = case.count().with_context(|| format!("counting `{}`", case.name))?;
         let budget = case.budget.map_or("-".into(), |budget| budget.to_string());
@@ -56,6 +62,14 @@ fn main() -> anyhow::Result<ExitCode> {
         let verdict = if within { "" } else { "  OVER" };
         println!("{:width$}  {count:12.1}  {budget:>6}{verdict}", case.name);
         all_within &= within;
+        counts.insert(case.name, count);
+    }
+    for [one, other] in EQUALS {
+        // Work that is done once in many operations shifts a mean by far less than an instruction.
+        if counts.get(one).zip(counts.get(other)).is_some_and(|(a, b)| (a - b).abs() > 0.1) {
+            println!("`{one}` and `{other}` must be equal");
+            all_within = false;
+        }
     }
     Ok(if all_within { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -7,17 +7,16 @@ use bellwire::{Context, Endpoint, Settings, Worker};
 
 use crate::meter::{Case, Meter};
 
+pub(crate) const EMPTY_POLLS: [&str; 2] =
+    ["shm: empty poll, 1 peer", "shm: empty poll, 256 peers gone idle"];
+
 pub(crate) const CASES: &[Case] = &[
     Case { name: "shm: 8-byte tagged send", budget: None, run: send },
     Case { name: "shm: its receive, from posting to completion", budget: None, run: recv },
     Case { name: "shm: its receive, when it came first", budget: None, run: recv_unexpected },
     Case { name: "shm: 8-byte active message, taken in place", budget: None, run: recv_active },
-    Case { name: "shm: empty poll, 1 peer", budget: None, run: |meter| empty_poll(meter, 1) },
-    Case {
-        name: "shm: empty poll, 256 peers gone idle",
-        budget: None,
-        run: |meter| empty_poll(meter, 256),
-    },
+    Case { name: EMPTY_POLLS[0], budget: None, run: |meter| empty_poll(meter, 1) },
+    Case { name: EMPTY_POLLS[1], budget: None, run: |meter| empty_poll(meter, 256) },
 ];
 
 const MESSAGES: u64 = 1 << 14;
