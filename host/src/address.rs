@@ -1,13 +1,18 @@
 //! Addresses: opaque, versioned bytes that name a worker.
 
 use std::fmt;
+use std::mem::offset_of;
+use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::str::FromStr;
+use std::sync::Arc;
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 3] = *b"BWA";
 const VERSION: u8 = 1;
+/// The most socket addresses that a worker advertises.
+pub(crate) const MAX_SOCKETS: usize = 32;
 
 /// Tells a worker from every other, on any machine and in any namespace.
 #[derive(
@@ -19,6 +24,23 @@ pub(crate) struct WorkerId {
     pub(crate) context: U64,
     /// Counts the context's workers.
     pub(crate) serial: U32,
+}
+
+/// Names one worker for all time. A process that is restarted has new ones, whatever its PID, port
+/// or role. It holds no secret.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PeerId(pub(crate) WorkerId);
+
+impl fmt::Display for PeerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}.{}", self.0.context, self.0.serial)
+    }
+}
+
+impl fmt::Debug for PeerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PeerId({self})")
+    }
 }
 
 pub(crate) type Secret = [u8; 16];
@@ -35,7 +57,11 @@ pub(crate) enum Doorway {
 ///
 /// It holds a secret: whoever has it can connect to the worker and write its shared memory.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Address(Fields);
+pub struct Address {
+    fields: Fields,
+    /// The fields, and then the sockets.
+    bytes: Arc<[u8]>,
+}
 
 #[derive(Clone, PartialEq, Eq, Hash, FromBytes, Immutable, IntoBytes)]
 #[repr(C)]
@@ -45,12 +71,47 @@ struct Fields {
     /// Of the whole, for callers that are handed a pointer alone.
     len: U16,
     doorway: u8,
-    reserved: u8,
+    sockets: u8,
     worker: WorkerId,
     secret: Secret,
+    /// Tells its kernel from others, unless it is zero.
+    machine: U64,
 }
 
-static_assertions::assert_eq_size!(Fields, [u8; 36]);
+/// Where the worker's context takes TCP calls. An IPv4 address is in its mapped form.
+#[derive(FromBytes, Immutable, IntoBytes)]
+#[repr(C)]
+struct Socket {
+    ip: [u8; 16],
+    port: U16,
+    scope: U32,
+}
+
+static_assertions::assert_eq_size!(Fields, [u8; 44]);
+static_assertions::assert_eq_size!(Socket, [u8; 22]);
+
+const fn len_with(sockets: usize) -> usize {
+    size_of::<Fields>() + sockets * size_of::<Socket>()
+}
+
+impl From<SocketAddr> for Socket {
+    fn from(address: SocketAddr) -> Self {
+        let (ip, scope) = match address {
+            SocketAddr::V4(address) => (address.ip().to_ipv6_mapped(), 0),
+            SocketAddr::V6(address) => (*address.ip(), address.scope_id()),
+        };
+        Self { ip: ip.octets(), port: address.port().into(), scope: scope.into() }
+    }
+}
+
+impl From<Socket> for SocketAddr {
+    fn from(Socket { ip, port, scope }: Socket) -> Self {
+        match Ipv6Addr::from(ip).to_ipv4_mapped() {
+            Some(ip) => (ip, port.get()).into(),
+            None => SocketAddrV6::new(ip.into(), port.get(), 0, scope.get()).into(),
+        }
+    }
+}
 
 /// Why bytes or text are not an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -70,7 +131,7 @@ pub enum AddressError {
     /// It was cut short, or has something after it.
     #[error("the address has {found} bytes instead of {expected}")]
     Length {
-        /// The length of an address of its version.
+        /// The length that its start calls for.
         expected: usize,
         /// Its length.
         found: usize,
@@ -78,22 +139,43 @@ pub enum AddressError {
 }
 
 impl Address {
-    pub(crate) fn new(worker: WorkerId, secret: Secret, doorway: Doorway) -> Self {
-        let len = U16::new(size_of::<Fields>() as u16);
-        Self(Fields {
+    /// There are at most [`MAX_SOCKETS`] sockets.
+    pub(crate) fn new(
+        worker: WorkerId,
+        secret: Secret,
+        doorway: Doorway,
+        machine: u64,
+        sockets: &[SocketAddr],
+    ) -> Self {
+        let fields = Fields {
             magic: MAGIC,
             version: VERSION,
-            len,
+            len: U16::new(len_with(sockets.len()) as u16),
             doorway: doorway as u8,
-            reserved: 0,
+            sockets: sockets.len() as u8,
             worker,
             secret,
-        })
+            machine: machine.into(),
+        };
+        let sockets: Vec<Socket> = sockets.iter().map(|&socket| socket.into()).collect();
+        Self { bytes: [fields.as_bytes(), sockets.as_bytes()].concat().into(), fields }
     }
 
-    /// The address as bytes. Their number may differ in another release.
+    /// The address as bytes. There are fewer than 1024, and their number depends on the machine.
     pub fn as_bytes(&self) -> &[u8] {
-        self.0.as_bytes()
+        &self.bytes
+    }
+
+    /// The worker that it leads to.
+    pub fn peer_id(&self) -> PeerId {
+        PeerId(self.fields.worker)
+    }
+
+    /// Where the worker takes TCP connections. The scope of a link-local address is the number of a
+    /// device on the worker's own machine.
+    pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
+        let sockets = self.bytes[size_of::<Fields>()..].chunks(size_of::<Socket>());
+        sockets.filter_map(|bytes| Socket::read_from_bytes(bytes).ok()).map(SocketAddr::from)
     }
 
     /// Reads what [`as_bytes`](Self::as_bytes) gave.
@@ -102,29 +184,41 @@ impl Address {
     ///
     /// [`AddressError`] says what is wrong with them.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, AddressError> {
-        let wrong_length =
-            AddressError::Length { expected: size_of::<Fields>(), found: bytes.len() };
+        let wrong_length = |expected| AddressError::Length { expected, found: bytes.len() };
         match bytes.strip_prefix(&MAGIC) {
-            None if !MAGIC.starts_with(bytes) => Err(AddressError::Foreign),
+            None if !MAGIC.starts_with(bytes) => return Err(AddressError::Foreign),
             Some(&[theirs, ..]) if theirs != VERSION => {
-                Err(AddressError::Version { ours: VERSION, theirs })
+                return Err(AddressError::Version { ours: VERSION, theirs });
             }
-            _ => Fields::read_from_bytes(bytes).map(Self).map_err(|_| wrong_length),
+            _ => {}
         }
+        let expected = len_with(bytes.get(offset_of!(Fields, sockets)).map_or(0, |&it| it.into()));
+        let fields = Fields::read_from_prefix(bytes).ok().filter(|_| bytes.len() == expected);
+        let (fields, _) = fields.ok_or(wrong_length(expected))?;
+        if usize::from(fields.len.get()) != expected || expected > len_with(MAX_SOCKETS) {
+            return Err(AddressError::Foreign);
+        }
+        Ok(Self { fields, bytes: bytes.into() })
+    }
+
+    /// Whether the two are known to run on different kernels.
+    pub(crate) fn is_on_another_machine_than(&self, other: &Self) -> bool {
+        let machines = [self, other].map(|address| address.fields.machine.get());
+        machines[0] != machines[1] && !machines.contains(&0)
     }
 
     pub(crate) fn worker(&self) -> WorkerId {
-        self.0.worker
+        self.fields.worker
     }
 
     pub(crate) fn secret(&self) -> Secret {
-        self.0.secret
+        self.fields.secret
     }
 
     pub(crate) fn doorway(&self) -> Doorway {
         let known = [Doorway::Abstract, Doorway::Directory]
             .into_iter()
-            .find(|&known| known as u8 == self.0.doorway);
+            .find(|&known| known as u8 == self.fields.doorway);
         known.unwrap_or(Doorway::None)
     }
 }
@@ -148,6 +242,6 @@ impl FromStr for Address {
 /// Leaves out the secret.
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Address({:016x}.{})", self.0.worker.context, self.0.worker.serial)
+        write!(f, "Address({})", self.peer_id())
     }
 }

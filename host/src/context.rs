@@ -4,20 +4,41 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::address::{Doorway, WorkerId};
-use crate::shm::Service;
-use crate::{Address, Cause, Error, Result, Settings, TransportKind, Worker, os};
+use crate::choice::Policy;
+use crate::os::Native;
+use crate::{Address, Cause, Error, Result, Settings, TransportKind, Worker, os, shm, tcp};
 
-/// Settings, and one sleeping thread that connects workers to their peers. Clones share both, and
-/// workers keep them alive. A process may have several contexts. None survives `fork`.
+/// Settings, and for shared memory and TCP one sleeping thread each, which connects workers to their
+/// peers. Clones share them, and workers keep them alive. A process may have several contexts.
+///
+/// In a forked child, a context and all that came from it give [`Cause::Forked`], and dropping them
+/// does nothing. The child can make a new one.
 #[derive(Clone, Debug)]
-pub struct Context(Arc<Shared>);
+pub struct Context(Arc<Native<Shared>>);
 
 #[derive(Debug)]
-struct Shared {
+pub(crate) struct Shared {
     id: u64,
+    machine: u64,
     workers: AtomicU32,
-    settings: Settings,
-    service: Option<Arc<Service>>,
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) shm: Option<Arc<shm::Service>>,
+    pub(crate) tcp: Option<Arc<tcp::Service>>,
+}
+
+impl Shared {
+    /// The address of a worker that is about to be made.
+    pub(crate) fn next_address(&self) -> Result<Address> {
+        let earlier = self.workers.fetch_update(Relaxed, Relaxed, |count| count.checked_add(1));
+        let serial = earlier.map_err(|_| Cause::OutOfMemory)? + 1;
+        Ok(Address::new(
+            WorkerId { context: self.id.into(), serial: serial.into() },
+            os::random().map_err(Error::system("draw random bytes"))?,
+            self.shm.as_ref().map_or(Doorway::None, |shm| shm.doorway()),
+            self.machine,
+            self.tcp.as_ref().map_or(&[], |tcp| tcp.advertised()),
+        ))
+    }
 }
 
 impl Context {
@@ -34,18 +55,27 @@ impl Context {
     ///
     /// # Errors
     ///
-    /// If a setting is out of range, or the system refuses a socket or a thread.
+    /// If a setting is out of range or names a device that is not there, or the system refuses a
+    /// socket or a thread.
     pub fn with_settings(settings: Settings) -> Result<Self> {
         settings.validate()?;
+        os::watch_for_forks().map_err(Error::system("register a fork handler"))?;
         let id = u64::from_ne_bytes(os::random().map_err(Error::system("draw random bytes"))?);
-        let start = || Service::start(id, settings.shm_dir.clone()).map(Arc::new);
-        let service = settings.transports.contains(TransportKind::Shm).then(start).transpose()?;
-        Ok(Self(Arc::new(Shared { id, workers: AtomicU32::new(0), settings, service })))
+        let policy = Arc::new(Policy::new(settings));
+        let settings = &policy.settings;
+        // Shared memory starts first, since it starts faster while the process has one thread.
+        let start = || shm::Service::start(id, settings.shm_dir.clone()).map(Arc::new);
+        let shm = policy.allows(TransportKind::Shm).then(start).transpose()?;
+        let start = || tcp::Service::start(id, settings).map(Arc::new);
+        let tcp = policy.allows(TransportKind::Tcp).then(start).transpose()?;
+        let machine = if tcp.is_some() { os::machine() } else { 0 };
+        let shared = Shared { id, machine, workers: AtomicU32::new(0), policy, shm, tcp };
+        Ok(Self(Arc::new(Native::new(shared))))
     }
 
     /// The settings in force.
     pub fn settings(&self) -> &Settings {
-        &self.0.settings
+        &self.0.policy.settings
     }
 
     /// A new worker. Make one for each thread that communicates.
@@ -54,16 +84,10 @@ impl Context {
     ///
     /// If the system refuses memory or descriptors.
     pub fn worker(&self) -> Result<Worker> {
-        let Shared { id, workers, settings, service } = &*self.0;
-        let earlier = workers.fetch_update(Relaxed, Relaxed, |count| count.checked_add(1));
-        let serial = earlier.map_err(|_| Cause::OutOfMemory)? + 1;
-        let secret = os::random().map_err(Error::system("draw random bytes"))?;
-        let doorway = service.as_ref().map_or(Doorway::None, |service| service.doorway());
-        let address = Address::new(
-            WorkerId { context: (*id).into(), serial: serial.into() },
-            secret,
-            doorway,
-        );
-        Worker::new(address, settings, service.as_ref())
+        Worker::new(self.shared()?)
+    }
+
+    pub(crate) fn shared(&self) -> Result<&Shared, Cause> {
+        if self.0.is_inherited() { Err(Cause::Forked) } else { Ok(&self.0) }
     }
 }

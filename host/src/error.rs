@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{AddressError, Cause, Envelope, SettingsError};
+use crate::{AddressError, Cause, Envelope, Listener, SettingsError, os};
 
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
@@ -20,6 +20,12 @@ pub enum Error {
     /// The address is sound, but nothing leads there.
     #[error("cannot reach the peer: {0}")]
     Unreachable(String),
+    /// A listener's program has turned the call away, with this private data.
+    #[error("the listener rejected the connection")]
+    Rejected(Vec<u8>),
+    /// A call to a listener, or its answer, was given this many bytes of private data.
+    #[error("private data of {0} bytes is over the limit of {max}", max = Listener::MAX_DATA_BYTES)]
+    DataTooLong(usize),
     /// A setting is misspelt or out of range.
     #[error(transparent)]
     Settings(#[from] SettingsError),
@@ -38,6 +44,11 @@ pub enum Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    /// Whether the system has run out of something, and so may do better later.
+    pub(crate) fn is_lack(&self) -> bool {
+        matches!(self, Self::System { error, .. } if os::is_lack(error))
+    }
+
     pub(crate) fn system(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
         |error| Self::System { action: action.into(), error }
     }

@@ -1,4 +1,4 @@
-//! Fast, safe messages between threads and processes.
+//! Fast, safe messages between threads, processes and machines.
 //!
 //! A [`Context`] makes [`Worker`]s, one for each thread that communicates. A worker has an
 //! [`Address`], which you pass to its peers as you like, and an [`Endpoint`] for each peer.
@@ -24,14 +24,18 @@
 //! | serve calls as they come | [`send_active`](Worker::send_active), [`recv_active`](Worker::recv_active), [`Active`] |
 //! | sleep in your own event loop | [`arm`](Worker::arm), [`Waker`] |
 //! | learn that a peer is gone | [`next_failure`](Worker::next_failure), [`Filter::sent_by`] |
+//! | connect by socket address | [`listen`](Worker::listen), [`dial`](Worker::dial), [`Listener`] |
+//! | see which path a peer gets | [`explain`](Worker::explain) |
 //! | tune | [`Settings`] |
 
 mod active;
 mod address;
+mod choice;
 mod context;
 mod error;
-#[allow(dead_code, reason = "the transports are moving over to it")]
+mod explain;
 mod links;
+mod listener;
 mod orphans;
 mod os;
 mod report;
@@ -39,21 +43,30 @@ mod request;
 mod settings;
 mod shm;
 mod sleep;
+#[cfg(test)]
+#[path = "../../core/tests/suite/mod.rs"]
+mod suite;
 mod tag;
+mod tcp;
 mod transports;
 mod worker;
 
 pub use active::Active;
-pub use address::{Address, AddressError};
+pub use address::{Address, AddressError, PeerId};
 pub use bellwire_core::proto::{
     EndpointId as Endpoint, Envelope, Filter, Kept, Stats as EngineStats,
 };
 pub use bellwire_core::{Error as Cause, Refusal, View, Violation};
 pub use context::Context;
 pub use error::{Error, Result};
+pub use explain::Explanation;
+pub use listener::{Incoming, Listener, Outgoing};
 pub use report::{BulkPath, Stats, TransportInfo, transports};
 pub use request::{Outcome, Payload, Plain, RecvRequest, Request};
 pub use settings::{ByteSize, ParseError, Setting, Settings, SettingsError, TransportKind};
 pub use sleep::Waker;
 pub use tag::Claimed;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use tcp::fuzz;
 pub use worker::Worker;

@@ -1,9 +1,9 @@
 //! What users can see of transports and workers.
 
+use std::fmt;
 use std::ptr::NonNull;
 
-use crate::transports::LOOPBACK;
-use crate::{ByteSize, Context, Endpoint, Result, Settings, TransportKind, Worker, os, shm};
+use crate::{ByteSize, Context, Endpoint, Result, Settings, TransportKind, Worker, os, shm, tcp};
 
 /// What a worker holds and has done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,12 +29,25 @@ pub enum BulkPath {
     CrossMemory,
     /// Two copies, through shared memory. The log says why, at the `info` level.
     Ring,
+    /// Through a socket, from the sender's buffer straight into the receiver's.
+    Socket,
+}
+
+impl fmt::Display for BulkPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Loopback => "one copy",
+            Self::CrossMemory => "one copy, shared by both sides",
+            Self::Ring => "two copies, through shared memory",
+            Self::Socket => "through the socket, straight into place",
+        })
+    }
 }
 
 impl Worker {
     /// What the worker holds and has done.
     pub fn stats(&self) -> Stats {
-        let lanes = self.engine.transport().shm.as_ref().map_or(0, |shm| shm.lanes_in_use());
+        let lanes = self.engine.transport().shm().map_or(0, |shm| shm.lanes_in_use());
         Stats {
             engine: self.engine.stats(),
             lanes,
@@ -43,16 +56,18 @@ impl Worker {
         }
     }
 
-    /// How this worker will try to get the next long message from `peer`. It is the ring until the
-    /// handshake has ended, and again once the system has denied a copy.
+    /// How this worker will try to get the next long message from `peer`. Over shared memory it is
+    /// the ring until the handshake has ended, and again once the system has denied a copy.
     ///
     /// # Errors
     ///
     /// Why the endpoint has ended.
     pub fn bulk_path(&self, peer: Endpoint) -> Result<BulkPath> {
-        Ok(match (self.engine.link(peer)?, &self.engine.transport().shm) {
-            (LOOPBACK, _) => BulkPath::Loopback,
-            (link, Some(shm)) if shm.can_get(link) => BulkPath::CrossMemory,
+        let (link, transports) = (self.link(peer)?, self.engine.transport());
+        Ok(match (transports.kind_of(link), transports.shm()) {
+            (TransportKind::Loopback, _) => BulkPath::Loopback,
+            (TransportKind::Tcp, _) => BulkPath::Socket,
+            (_, Some(shm)) if shm.can_get(link) => BulkPath::CrossMemory,
             _ => BulkPath::Ring,
         })
     }
@@ -70,14 +85,16 @@ pub struct TransportInfo {
     pub facts: Vec<(&'static str, String)>,
 }
 
-/// Tries to start each transport with these settings, and reports on it.
+/// Tries to start each transport with these settings, and reports on it. They come in the order in
+/// which an endpoint tries them.
 pub fn transports(settings: &Settings) -> Vec<TransportInfo> {
     let report = |&kind: &TransportKind| {
-        let problem = match settings.transports.contains(kind) {
-            true => start(kind, settings).err().map(|error| error.to_string()),
-            false => Some("the `transports` setting leaves it out".into()),
+        let started = match settings.transports.contains(kind) {
+            true => start(kind, settings).map_err(|error| error.to_string()),
+            false => Err("the `transports` setting leaves it out".into()),
         };
-        TransportInfo { kind, problem, facts: facts(kind, settings) }
+        let facts = facts(kind, settings, started.as_ref().ok());
+        TransportInfo { kind, problem: started.err(), facts }
     };
     TransportKind::ALL.iter().map(report).collect()
 }
@@ -86,11 +103,19 @@ fn start(kind: TransportKind, settings: &Settings) -> Result<Worker> {
     Context::with_settings(settings.clone().transports([kind]))?.worker()
 }
 
-fn facts(kind: TransportKind, settings: &Settings) -> Vec<(&'static str, String)> {
+fn facts(
+    kind: TransportKind,
+    settings: &Settings,
+    worker: Option<&Worker>,
+) -> Vec<(&'static str, String)> {
     let geometry = shm::geometry(settings);
+    let payload_bytes = match kind {
+        TransportKind::Tcp => tcp::PAYLOAD_BYTES,
+        _ => geometry.payload_bytes as usize,
+    };
     let mut facts = vec![
         ("sent before the receive", format!("up to {}", ByteSize(settings.rendezvous_threshold))),
-        ("active message in place", format!("up to {}", ByteSize(geometry.payload_bytes as usize))),
+        ("active message in place", format!("up to {}", ByteSize(payload_bytes))),
         (
             "credit of a peer",
             format!("{} messages, {}", settings.credit_messages, ByteSize(settings.credit_bytes)),
@@ -99,7 +124,7 @@ fn facts(kind: TransportKind, settings: &Settings) -> Vec<(&'static str, String)
     match kind {
         TransportKind::Loopback => facts.extend([
             ("reaches", "the worker itself".into()),
-            ("longer messages", "one copy".into()),
+            ("longer messages", BulkPath::Loopback.to_string()),
         ]),
         TransportKind::Shm => facts.extend([
             ("reaches", format!("up to {} workers on this machine", settings.max_peers)),
@@ -107,7 +132,7 @@ fn facts(kind: TransportKind, settings: &Settings) -> Vec<(&'static str, String)
                 "longer messages",
                 cross_memory(settings).map_or_else(
                     |why| format!("two copies, since {why}"),
-                    |()| "one copy, shared by both sides".into(),
+                    |()| BulkPath::CrossMemory.to_string(),
                 ),
             ),
             ("ring for quiet peers", format!("{} slots", geometry.shared_slots)),
@@ -120,6 +145,20 @@ fn facts(kind: TransportKind, settings: &Settings) -> Vec<(&'static str, String)
                 if os::barrier() { "none" } else { "two, since membarrier is denied" }.into(),
             ),
         ]),
+        TransportKind::Tcp => {
+            let sockets = worker.into_iter().flat_map(|worker| worker.address().sockets());
+            let ips: Vec<_> = sockets.map(|socket| socket.ip().to_string()).collect();
+            let reach = match settings.fallback {
+                true => "workers that shm does not reach, and listeners",
+                false => "workers on other machines or without shm, and listeners",
+            };
+            facts.extend([
+                ("reaches", reach.into()),
+                ("longer messages", BulkPath::Socket.to_string()),
+                ("advertises", if ips.is_empty() { "nothing".into() } else { ips.join(", ") }),
+                ("a silent peer fails after", format!("{:?}", settings.peer_timeout)),
+            ]);
+        }
     }
     facts
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use bellwire_hal::Clock;
 
 use crate::Worker;
-use crate::os::{self, Alarm, Bell, Epoll, Monotonic};
+use crate::os::{self, Alarm, Bell, Epoll, Monotonic, Origin};
 
 /// How many polls share one look at the clock.
 const POLLS_PER_LOOK: u32 = 128;
@@ -27,6 +27,7 @@ const CROWDED_NS: std::ops::RangeInclusive<u64> = 100_000..=100_000_000;
 pub struct Waker {
     bell: Arc<Bell>,
     is_woken: Arc<AtomicBool>,
+    origin: Origin,
 }
 
 impl Waker {
@@ -35,7 +36,9 @@ impl Waker {
     pub fn wake(&self) {
         // ORDERING: pairs with the swap in `take`, so the worker sees what it was woken for.
         self.is_woken.store(true, Release);
-        self.bell.ring();
+        if !self.origin.is_inherited() {
+            self.bell.ring();
+        }
     }
 
     fn take(&self) -> bool {
@@ -46,8 +49,8 @@ impl Waker {
 
 #[derive(Debug)]
 pub(crate) struct Sleeper {
-    /// Holds the bell and the alarm.
-    descriptor: Epoll,
+    /// Holds the bell and the alarm, both with the token 0, and sockets by their links.
+    pub(crate) descriptor: Arc<Epoll>,
     waker: Waker,
     alarm: Alarm,
     spin_ns: u64,
@@ -60,9 +63,9 @@ impl Sleeper {
         let (descriptor, bell, alarm) = (Epoll::new()?, Arc::new(Bell::new()?), Alarm::new()?);
         descriptor.add(&bell.0, 0)?;
         descriptor.add(&alarm.fd, 0)?;
-        let waker = Waker { bell, is_woken: Arc::default() };
+        let waker = Waker { bell, is_woken: Arc::default(), origin: Origin::here() };
         Ok(Self {
-            descriptor,
+            descriptor: Arc::new(descriptor),
             waker,
             alarm,
             spin_ns: spin.as_nanos() as u64,
@@ -160,6 +163,9 @@ impl Worker {
     }
 
     fn arm_for_work(&mut self) -> bool {
+        if self.sleeper.is_inherited() {
+            return false;
+        }
         // Whoever rings has stored its reason first, so a reason is either seen below or rings anew.
         self.sleeper.waker.bell.clear();
         !self.orphanage.has_new()
@@ -203,11 +209,14 @@ impl Worker {
         }
     }
 
-    /// Yields or sleeps if the wait has been idle for long enough. Returns `false` at its deadline.
+    /// Yields or sleeps if the wait has been idle for long enough. Returns `false` at its deadline,
+    /// and in a forked child, where nothing more can happen.
     #[cold]
     fn rest(&mut self, wait: &mut Wait) -> bool {
         let now_ns = Monotonic.now_ns();
-        if wait.deadline_ns.is_some_and(|deadline_ns| now_ns >= deadline_ns) {
+        if self.sleeper.is_inherited()
+            || wait.deadline_ns.is_some_and(|deadline_ns| now_ns >= deadline_ns)
+        {
             return false;
         }
         let idle_ns = now_ns - *wait.idle_since_ns.get_or_insert(now_ns);

@@ -1,6 +1,13 @@
 //! The host's platform: every transport behind one, dispatched by link number.
+//!
+//! Shared memory is tried first and inline, behind one test: whether the process has been
+//! [stirred](os::stir) since it was last found that nothing else needs a look. All else goes the long
+//! way. A new transport needs a field, an arm in `on_link!` and `poll_turn`, and its place in
+//! `choose`, `settle`, `kind_of` and `arm`.
 
+use std::collections::HashMap;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use bellwire_core::View;
 use bellwire_core::proto::Platform;
@@ -9,10 +16,11 @@ use bellwire_core::transport::{
     Event, Full, Gather, GetError, Glance, Header, Key, Link, Loopback, Transport,
 };
 
-use crate::address::WorkerId;
-use crate::os::{Monotonic, Pages};
+use crate::choice::Policy;
+use crate::os::{self, Monotonic, Native, Pages};
 use crate::shm::Port;
-use crate::{Address, Error, Result};
+use crate::tcp::Tcp;
+use crate::{Address, Cause, Error, Result, TransportKind};
 
 #[derive(Debug)]
 pub(crate) struct Host;
@@ -26,89 +34,237 @@ impl Platform for Host {
 pub(crate) type Engine = bellwire_core::proto::Worker<Host>;
 
 pub(crate) const LOOPBACK: Link = Loopback::<Pages>::LINK;
+/// A count of stirs that is never reached.
+const NEVER: u64 = u64::MAX;
+/// How many transports take turns to be polled.
+const TURNS: u8 = 3;
+
+/// What the engine is asked to connect to.
+#[derive(Debug)]
+pub(crate) enum Destination {
+    Worker(Address),
+    /// A link that the TCP desk has started, to or from a listener.
+    Tcp(Link),
+}
 
 #[derive(Debug)]
 pub(crate) struct Transports {
-    pub(crate) shm: Option<Shm<Port, Pages>>,
-    pub(crate) loopback: Loopback<Pages>,
-    /// The worker that the loopback leads to, unless the settings leave it out.
-    itself: Option<WorkerId>,
-    is_loopbacks_turn: bool,
-}
-
-impl Transports {
-    pub(crate) fn new(
-        pages: Pages,
-        itself: Option<WorkerId>,
-        shm: Option<Shm<Port, Pages>>,
-    ) -> Self {
-        Self { shm, loopback: Loopback::new(pages), itself, is_loopbacks_turn: false }
-    }
-
-    pub(crate) fn has_loopback(&self) -> bool {
-        self.itself.is_some()
-    }
-
-    #[inline(never)]
-    fn poll_both(&mut self) -> Option<Event<'_>> {
-        self.is_loopbacks_turn ^= true;
-        let Self { shm, loopback, .. } = self;
-        match self.is_loopbacks_turn {
-            true => loopback.poll().or_else(|| shm.as_mut()?.poll()),
-            false => shm.as_mut().and_then(Shm::poll).or_else(|| loopback.poll()),
-        }
-    }
-
-    #[inline(never)]
-    fn send_to_itself(&mut self, header: Header, payload: Gather<'_>) -> Result<(), Full> {
-        self.loopback.send(LOOPBACK, header, payload)
-    }
+    /// The count of stirs at which there is a `shm`, and this is not a forked child.
+    sends_on_shm_at: u64,
+    /// The count at which, besides, no other transport but the loopback is in use.
+    polls_shm_at: u64,
+    shm: Native<Option<Shm<Port, Pages>>>,
+    tcp: Native<Option<Box<Tcp>>>,
+    loopback: Loopback<Pages>,
+    /// The turn of the transport that had the last event.
+    turn: u8,
+    pub(crate) policy: Arc<Policy>,
+    pub(crate) address: Address,
+    /// Why shared memory was passed over, for each TCP link that we asked for.
+    why_not_shm: HashMap<Link, String>,
 }
 
 /// Calls a method on the transport that has a link, or gives `$absent`.
 macro_rules! on_link {
     ($self:ident.$method:ident($link:ident $(, $argument:expr)*) else $absent:expr) => {
-        match &mut $self.shm {
+        match ($self.shm.is_inherited(), &mut *$self.shm, &mut *$self.tcp) {
+            (true, ..) => $absent,
             _ if $link == LOOPBACK => $self.loopback.$method($link $(, $argument)*),
-            Some(shm) => shm.$method($link $(, $argument)*),
-            None => $absent,
+            (_, _, Some(tcp)) if tcp.has($link) => tcp.$method($link $(, $argument)*),
+            (_, Some(shm), _) => shm.$method($link $(, $argument)*),
+            _ => $absent,
         }
     };
 }
 
+impl Transports {
+    pub(crate) fn new(
+        pages: Pages,
+        address: Address,
+        policy: Arc<Policy>,
+        shm: Option<Shm<Port, Pages>>,
+        tcp: Option<Tcp>,
+    ) -> Self {
+        Self {
+            sends_on_shm_at: NEVER,
+            polls_shm_at: NEVER,
+            shm: Native::new(shm),
+            tcp: Native::new(tcp.map(Box::new)),
+            loopback: Loopback::new(pages),
+            turn: 0,
+            policy,
+            address,
+            why_not_shm: HashMap::new(),
+        }
+    }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.shm.is_inherited()
+    }
+
+    pub(crate) fn shm(&self) -> Option<&Shm<Port, Pages>> {
+        self.shm.as_ref()
+    }
+
+    pub(crate) fn tcp(&self) -> Result<&Tcp> {
+        if self.is_inherited() {
+            return Err(Cause::Forked.into());
+        }
+        self.tcp.as_deref().ok_or_else(|| Error::Unreachable(Policy::left_out(TransportKind::Tcp)))
+    }
+
+    pub(crate) fn is_loopback_closing(&self) -> bool {
+        self.loopback.is_closing() && !self.is_inherited()
+    }
+
+    /// The transport that has a link which is in use.
+    pub(crate) fn kind_of(&self, link: Link) -> TransportKind {
+        match &*self.tcp {
+            _ if link == LOOPBACK => TransportKind::Loopback,
+            Some(tcp) if tcp.has(link) => TransportKind::Tcp,
+            _ => TransportKind::Shm,
+        }
+    }
+
+    pub(crate) fn why_not_shm(&self, link: Link) -> Option<&str> {
+        self.why_not_shm.get(&link).map(String::as_str)
+    }
+
+    /// The link that leads to a worker already, or else a new one on the fastest transport that does.
+    fn choose(&mut self, address: &Address) -> Result<Link> {
+        if address.worker() == self.address.worker() {
+            self.policy.require(TransportKind::Loopback)?;
+            return Ok(self.loopback.connect(&())?);
+        }
+        if let Some(tcp) = self.tcp.as_mut()
+            && let Some(link) = tcp.desk().link_to(address.worker())
+        {
+            return Ok(tcp.adopt(link));
+        }
+        let why_not_shm = match self.shm.as_mut().map(|shm| shm.connect(address)) {
+            None => Policy::left_out(TransportKind::Shm),
+            Some(Err(Error::Unreachable(why))) if self.tcp.is_some() => why,
+            Some(Err(error @ Error::System { .. })) if self.tcp.is_some() && !error.is_lack() => {
+                error.to_string()
+            }
+            Some(result) => return result,
+        };
+        let Some(tcp) = self.tcp.as_mut() else { return Err(Error::Unreachable(why_not_shm)) };
+        let (link, why_not_shm) =
+            self.policy.fall(&self.address, address, why_not_shm, || tcp.connect(address))?;
+        self.why_not_shm.insert(link, why_not_shm);
+        Ok(link)
+    }
+
+    /// Shared memory, if a send may be tried there inline. Another transport's link has no outbox
+    /// there, so that send merely fails.
+    #[inline(always)]
+    fn shm_to_send(&mut self) -> Option<&mut Shm<Port, Pages>> {
+        if self.sends_on_shm_at != os::stirs() {
+            return None;
+        }
+        // SAFETY: the count is `NEVER` unless there is a `shm`, and that never changes.
+        Some(unsafe { self.shm.as_mut().unwrap_unchecked() })
+    }
+
+    /// Works out which of the inline ways may be taken until the next stir.
+    fn settle(&mut self) {
+        let stirs = os::stirs_with_reasons();
+        if self.shm.is_some() && !self.is_inherited() {
+            let is_alone = !self.tcp.as_deref().is_some_and(Tcp::is_in_use);
+            (self.sends_on_shm_at, self.polls_shm_at) =
+                (stirs, if is_alone { stirs } else { NEVER });
+        }
+    }
+
+    #[inline(never)]
+    fn send_the_long_way(
+        &mut self,
+        link: Link,
+        header: Header,
+        payload: Gather<'_>,
+    ) -> Result<(), Full> {
+        self.settle();
+        on_link!(self.send(link, header, payload) else Err(Full))
+    }
+
+    #[inline(never)]
+    fn poll_the_long_way(&mut self) -> Option<Event<'_>> {
+        if self.is_inherited() {
+            return Some(Event::Lost(Cause::Forked));
+        }
+        self.settle();
+        let last = self.turn;
+        (1..=TURNS).map(|later| (last + later) % TURNS).find_map(|turn| {
+            let event = self.poll_turn(turn, last)?;
+            // SAFETY: only the lifetime changes, to that of the borrow with which this was called.
+            // No transport is called after the one that has an event.
+            let event = unsafe { std::mem::transmute::<Event<'_>, Event<'static>>(event) };
+            if let Event::Released(link) = event {
+                self.why_not_shm.remove(&link);
+            }
+            self.turn = turn;
+            Some(event)
+        })
+    }
+
+    /// Polls the transport whose turn it is. A system call costs as much as dozens of messages in
+    /// memory, so TCP is polled only now and then while it did not have the `last` event.
+    #[inline(always)]
+    fn poll_turn(&mut self, turn: u8, last: u8) -> Option<Event<'_>> {
+        match turn {
+            0 => {
+                let tcp = self.tcp.as_mut().filter(|tcp| tcp.is_in_use())?;
+                if last != turn && tcp.is_resting() { None } else { tcp.poll() }
+            }
+            1 => self.shm.as_mut()?.poll(),
+            _ => self.loopback.is_in_use().then(|| self.loopback.poll())?,
+        }
+    }
+}
+
 // SAFETY: every call and event passes unchanged between the worker and one of the transports, whose
-// link numbers do not overlap.
+// link numbers do not overlap. In a forked child none of them is called.
 unsafe impl Transport for Transports {
-    type Address = Address;
+    type Address = Destination;
     type ConnectError = Error;
 
-    fn connect(&mut self, address: &Address) -> Result<Link> {
-        match &mut self.shm {
-            _ if Some(address.worker()) == self.itself => Ok(self.loopback.connect(&())?),
-            Some(shm) => shm.connect(address),
-            None => Err(Error::Unreachable("our `transports` setting leaves out shm".into())),
+    fn connect(&mut self, destination: &Destination) -> Result<Link> {
+        self.polls_shm_at = NEVER;
+        match (self.is_inherited(), destination, &mut *self.tcp) {
+            (true, ..) => Err(Cause::Forked.into()),
+            (_, Destination::Worker(address), _) => self.choose(address),
+            (_, &Destination::Tcp(link), Some(tcp)) => Ok(tcp.adopt(link)),
+            (_, Destination::Tcp(_), None) => Err(Cause::StaleHandle.into()),
         }
     }
 
     #[inline(always)]
     fn send(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Result<(), Full> {
-        match &mut self.shm {
-            Some(shm) if link != LOOPBACK => shm.send(link, header, payload),
-            _ => self.send_to_itself(header, payload),
+        if self.shm_to_send().is_some_and(|shm| shm.send(link, header, payload).is_ok()) {
+            return Ok(());
         }
+        self.send_the_long_way(link, header, payload)
     }
 
     #[inline(always)]
     fn send_short(&mut self, link: Link, header: Header, payload: View<'_>) -> bool {
-        // A link that is another transport's has no outbox there.
-        let Some(shm) = &mut self.shm else { return false };
+        let Some(shm) = self.shm_to_send() else { return false };
         shm.send_short(link, header, payload)
+    }
+
+    #[inline]
+    fn is_holding(&mut self, link: Link) -> bool {
+        on_link!(self.is_holding(link) else true)
     }
 
     #[inline(always)]
     fn glance(&mut self) -> Glance<'_> {
-        let Some(shm) = &mut self.shm else { return Glance::Unsure };
-        match shm.glance() {
+        if self.polls_shm_at != os::stirs() {
+            return Glance::Unsure;
+        }
+        // SAFETY: the count is `NEVER` unless there is a `shm`, and that never changes.
+        match unsafe { self.shm.as_mut().unwrap_unchecked() }.glance() {
             Glance::Nothing if !self.loopback.is_quiet() => Glance::Unsure,
             glance => glance,
         }
@@ -116,7 +272,10 @@ unsafe impl Transport for Transports {
 
     #[inline(always)]
     fn poll(&mut self) -> Option<Event<'_>> {
-        if self.loopback.is_in_use() { self.poll_both() } else { self.shm.as_mut()?.poll() }
+        if self.polls_shm_at != os::stirs() || self.loopback.is_in_use() {
+            return self.poll_the_long_way();
+        }
+        self.shm.as_mut()?.poll()
     }
 
     fn close(&mut self, link: Link) -> bool {
@@ -124,11 +283,16 @@ unsafe impl Transport for Transports {
     }
 
     fn arm(&mut self) -> bool {
-        self.loopback.arm() && self.shm.as_mut().is_none_or(Shm::arm)
+        !self.is_inherited()
+            && self.loopback.arm()
+            && self.tcp.as_deref_mut().is_none_or(Tcp::arm)
+            && self.shm.as_mut().is_none_or(Shm::arm)
     }
 
     fn tick(&mut self, now_ns: u64) {
-        self.shm.iter_mut().for_each(|shm| shm.tick(now_ns));
+        if !self.is_inherited() {
+            self.shm.iter_mut().for_each(|shm| shm.tick(now_ns));
+        }
     }
 
     unsafe fn expose(&mut self, link: Link, buffer: View<'_>) -> Option<Key> {

@@ -6,14 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bellwire_core::proto::{Config, Progress};
+use bellwire_core::transport::Link;
 
+use crate::context::Shared;
 use crate::links::Links;
 use crate::orphans::Orphanage;
-use crate::os::{Monotonic, Pages};
-use crate::shm::{Port, Service};
+use crate::os::{Monotonic, Native, Pages};
+use crate::shm::Port;
 use crate::sleep::Sleeper;
-use crate::transports::{Engine, Transports};
-use crate::{Address, Cause, Endpoint, Error, Result, Settings, TransportKind, os};
+use crate::tcp::{Desk, Tcp};
+use crate::transports::{Destination, Engine, Transports};
+use crate::{Address, Cause, Endpoint, Error, PeerId, Result, os};
 
 /// How many events one call to `progress` handles.
 pub(crate) const PROGRESS_BUDGET: usize = 64;
@@ -29,30 +32,30 @@ const DROP_PATIENCE: Duration = Duration::from_millis(250);
 pub struct Worker {
     pub(crate) engine: Engine,
     pub(crate) orphanage: Orphanage,
-    pub(crate) sleeper: Sleeper,
+    pub(crate) sleeper: Native<Sleeper>,
     pub(crate) pages: Pages,
     failures: VecDeque<(Endpoint, Cause)>,
-    address: Address,
+    links: Links,
 }
 
 static_assertions::assert_impl_all!(Worker: Send);
 
 impl Worker {
-    pub(crate) fn new(
-        address: Address,
-        settings: &Settings,
-        service: Option<&Arc<Service>>,
-    ) -> Result<Self> {
+    pub(crate) fn new(context: &Shared) -> Result<Self> {
+        let (address, settings) = (context.next_address()?, &context.policy.settings);
         let sleeper =
             Sleeper::new(settings.spin).map_err(Error::system("create a worker's descriptor"))?;
-        let pages = Pages::default();
+        let (pages, bell) = (Pages::default(), sleeper.bell());
         let links = Links::new(address.worker(), settings.max_peers);
-        let shm = service.map(|service| {
-            Port::open(service, settings, &address, sleeper.bell(), &links, pages.clone())
+        let shm = context
+            .shm
+            .as_ref()
+            .map(|service| Port::open(service, settings, &address, bell, &links, pages.clone()));
+        let tcp = context.tcp.as_ref().map(|service| {
+            Tcp::new(Desk::open(service, &address, bell, &links), Arc::clone(&sleeper.descriptor))
         });
-        let itself =
-            settings.transports.contains(TransportKind::Loopback).then(|| address.worker());
-        let transports = Transports::new(pages.clone(), itself, shm.transpose()?);
+        let policy = Arc::clone(&context.policy);
+        let transports = Transports::new(pages.clone(), address, policy, shm.transpose()?, tcp);
         let mut config = Config::default();
         config.rendezvous_threshold = settings.rendezvous_threshold;
         config.credit_messages = settings.credit_messages;
@@ -61,16 +64,18 @@ impl Worker {
         config.seed = u32::from_ne_bytes(os::random().map_err(Error::system("draw random bytes"))?);
         let engine = Engine::new(pages.clone(), Monotonic, transports, config);
         let orphanage = Orphanage::open(sleeper.bell());
-        Ok(Self { engine, orphanage, sleeper, pages, failures: VecDeque::new(), address })
+        let sleeper = Native::new(sleeper);
+        Ok(Self { engine, orphanage, sleeper, pages, failures: VecDeque::new(), links })
     }
 
     /// What peers need to connect to this worker.
     pub fn address(&self) -> &Address {
-        &self.address
+        &self.engine.transport().address
     }
 
     /// The endpoint that leads to `address`, which may be our own. It does not wait for the peer,
-    /// and sends can start at once.
+    /// and sends can start at once. It takes the first of the loopback, shared memory and TCP that
+    /// leads there; [`explain`](Self::explain) tells which.
     ///
     /// Two workers have one connection, whichever of them asks and however often. The one that did
     /// not ask finds its endpoint in the [`Envelope`](crate::Envelope) of a message.
@@ -80,17 +85,30 @@ impl Worker {
     /// If it is plain at once that the peer is out of reach. A refusal by the peer comes later, as
     /// the endpoint's failure.
     pub fn connect(&mut self, address: &Address) -> Result<Endpoint> {
-        if address.worker() == self.address.worker() {
-            if !self.engine.transport().has_loopback() {
-                return Err(Error::Unreachable(
-                    "our `transports` setting leaves out loopback".into(),
-                ));
-            }
-            while self.engine.transport().loopback.is_closing() {
-                self.step();
-            }
+        while address.worker() == self.address().worker()
+            && self.engine.transport().is_loopback_closing()
+        {
+            self.step();
         }
-        self.engine.connect(address)
+        self.engine.connect(&Destination::Worker(address.clone()))
+    }
+
+    /// The link of an endpoint that has not ended.
+    pub(crate) fn link(&self, peer: Endpoint) -> Result<Link> {
+        if self.sleeper.is_inherited() {
+            return Err(Cause::Forked.into());
+        }
+        Ok(self.engine.link(peer)?)
+    }
+
+    /// The worker that an endpoint leads to, which tells a peer that has connected again from one
+    /// that has been restarted. It is not known while a listener has not answered.
+    ///
+    /// # Errors
+    ///
+    /// Why the endpoint has ended.
+    pub fn peer_id(&self, peer: Endpoint) -> Result<Option<PeerId>> {
+        Ok(self.links.peer(self.link(peer)?).map(PeerId))
     }
 
     /// Waits until every operation under way with `peer` has ended, and closes the endpoint for
@@ -154,6 +172,9 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        if self.sleeper.is_inherited() {
+            return;
+        }
         let shut_down = |worker: &mut Self| worker.engine.shut_down().then_some(());
         let guard = NoUnwinding;
         let is_quiet = guard.end(self.block_on(Some(DROP_PATIENCE), shut_down)).is_some();
@@ -187,7 +208,7 @@ impl Drop for NoUnwinding {
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Worker")
-            .field("address", &self.address)
+            .field("address", self.address())
             .field("stats", &self.stats())
             .finish_non_exhaustive()
     }

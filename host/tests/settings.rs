@@ -36,6 +36,13 @@ fn unusual() -> Settings {
         .shm_lane_slots(2)
         .shm_shared_slots(4096)
         .shm_idle_time(Duration::new(61, 1))
+        .fallback(false)
+        .net_devices(["lo", "::1"])
+        .tcp_advertise(["127.0.0.9", "::1"].map(|ip| ip.parse().unwrap()))
+        .tcp_ports(7000..=7099)
+        .connect_timeout(Duration::from_millis(101))
+        .peer_timeout(Duration::from_secs(2))
+        .listener_key_file("/run/key")
 }
 
 #[test]
@@ -106,10 +113,13 @@ fn switches_lists_and_keys_read_in_any_usual_spelling() {
         assert_eq!(with("shm_cross_memory", on), Ok(default().shm_cross_memory(true)));
         assert_eq!(with(" SHM-Cross-Memory ", off), Ok(default().shm_cross_memory(false)));
     }
-    for text in ["ALL", "shm,self", " Loopback , SHM,"] {
+    for text in ["ALL", "shm,self,tcp", " TCP Loopback , SHM,"] {
         assert_eq!(with("transports", text), Ok(default()), "{text:?}");
     }
     assert_eq!(with("transports", "self"), Ok(default().transports([TransportKind::Loopback])));
+    assert_eq!(with("tcp_ports", " 7000 - 7001"), Ok(default().tcp_ports(7000..=7001)));
+    assert_eq!(with("tcp_ports", "7000"), Ok(default().tcp_ports(7000..=7000)));
+    assert_eq!(with("net_devices", "lo, [::1]\r"), Ok(default().net_devices(["lo", "::1"])));
     for &kind in TransportKind::ALL {
         assert_eq!(kind.to_string().parse(), Ok(kind));
     }
@@ -128,6 +138,12 @@ fn a_bad_value_is_named_with_what_is_valid() {
         ("shm_lane_slots", "1000", "not a power of two", "from 2 to 65536"),
         ("shm_cross_memory", "maybe", "neither", "on or off"),
         ("transports", "shm,pigeon", "\"pigeon\" is not", "loopback, shm"),
+        ("tcp_ports", "7099-7000", "ends before it starts", "7000-7099"),
+        ("tcp_ports", "70000", "too large", "from 1 to 65535"),
+        ("tcp_advertise", "127.0.0.1:80", "without a port", "IP addresses"),
+        ("tcp_advertise", "0.0.0.0", "wildcard", "IP addresses"),
+        ("net_devices", ",", "no device", "list of devices"),
+        ("peer_timeout", "1s", "too small", "from 2s to 1h"),
         ("transports", ",", "no transport", "loopback, shm"),
     ] {
         assert_says(with(key, value), &[key, &format!("{value:?}"), cause, valid]);

@@ -1,6 +1,7 @@
 //! The `Transport` contract between different transports.
 
 use bellwire_core::Error;
+use bellwire_core::transport::Transport;
 
 use super::Fixture;
 use super::bench::Bench;
@@ -31,6 +32,10 @@ pub(crate) fn frames_arrive_without_their_sender<F: Fixture>() {
     for len in [8, 1000] {
         let (mut bench, a, b) = Bench::<F>::pair();
         let count = bench.fill(a, len);
+        while bench.transport(a.node).is_holding(a.link) {
+            bench[a].is_full = true;
+            bench.until(&|bench| !bench[a].is_full);
+        }
         bench.nodes[a.node].is_stopped = true;
         (0..count).for_each(|number| bench.expect(b, number, len));
     }

@@ -13,7 +13,7 @@ pub(crate) fn run() -> anyhow::Result<()> {
         }
         writeln!(out, "{}: usable", transport.kind)?;
         for (name, value) in transport.facts {
-            writeln!(out, "  {name:<25}{value}")?;
+            writeln!(out, "  {name:<27}{value}")?;
         }
     }
     Ok(())

@@ -10,13 +10,13 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Bellwire moves messages between threads and processes. BELLWIRE_* variables change its settings.
+/// Bellwire moves messages between threads, processes and machines. BELLWIRE_* variables change its settings.
 #[derive(Parser)]
 #[command(name = "bellwire", version)]
 enum Command {
     /// List the transports, their limits, and why any is unusable
     Info,
-    /// Measure latency, rate and bandwidth between two processes
+    /// Measure latency, rate and bandwidth between two processes or two hosts
     Perf(perf::Options),
     /// The process that `perf` starts
     #[command(hide = true)]

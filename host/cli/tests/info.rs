@@ -4,7 +4,8 @@ use std::process::{Command, Output};
 
 fn info(variables: &[(&str, &str)]) -> Output {
     let mut command = Command::new(env!("CARGO_BIN_EXE_bellwire"));
-    command.arg("info").env_clear().envs(variables.iter().copied()).output().unwrap()
+    command.arg("info").env_clear().env("BELLWIRE_NET_DEVICES", "lo");
+    command.envs(variables.iter().copied()).output().unwrap()
 }
 
 /// The lines about one transport, with runs of spaces made one.
@@ -20,7 +21,7 @@ fn section(variables: &[(&str, &str)], transport: &str) -> Vec<String> {
 
 #[test]
 fn it_lists_each_transport_with_its_limits() {
-    for transport in ["loopback", "shm"] {
+    for transport in ["loopback", "shm", "tcp"] {
         let lines = section(&[], transport);
         assert_eq!(lines[0], format!("{transport}: usable"));
         assert!(lines.contains(&"sent before the receive up to 16KiB".into()), "{lines:?}");
@@ -50,6 +51,14 @@ fn it_says_why_a_transport_is_unusable() {
         assert!(lines[0].starts_with("shm: unusable: ") && lines[0].contains(why), "{lines:?}");
         assert_eq!(section(&[variable], "loopback")[0], "loopback: usable");
     }
+}
+
+#[test]
+fn it_shows_what_tcp_advertises_or_which_device_is_missing() {
+    let lines = section(&[("BELLWIRE_NET_DEVICES", "127.0.0.1")], "tcp");
+    assert!(lines.contains(&"advertises 127.0.0.1".into()), "{lines:?}");
+    let lines = section(&[("BELLWIRE_NET_DEVICES", "pigeon0")], "tcp");
+    assert!(lines[0].starts_with("tcp: unusable: ") && lines[0].contains("pigeon0"), "{lines:?}");
 }
 
 #[test]

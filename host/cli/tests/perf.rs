@@ -170,3 +170,38 @@ fn both_end_quietly_when_nobody_reads() {
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.success() && !message.contains("peer"), "{message}");
 }
+
+#[test]
+fn every_test_runs_over_tcp() {
+    let tests = TESTS.join(",");
+    let rows =
+        rows(&["--transport=tcp", "--test", &tests, "--size=8,100k", "--seconds=0.002"], &[]);
+    assert_eq!(rows.len(), 2 * TESTS.len());
+    assert!(rows.iter().all(|row| row["transport"] == "tcp"), "{rows:?}");
+}
+
+/// A process that waits for a leader, and the argument that leads there.
+fn listening() -> (Child, String) {
+    let (mut follower, mut line) = (start(&["--listen=127.0.0.1:0"], &[]), String::new());
+    BufReader::new(follower.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    (follower, format!("--connect={}", line.split_whitespace().last().unwrap()))
+}
+
+#[test]
+fn one_process_listens_and_another_connects_and_reports() {
+    let (follower, connect) = listening();
+    let rows = rows(&[&connect, "--test=tag_bw,am_lat", "--size=1m", "--seconds=0.002"], &[]);
+    assert!(rows.len() == 2 && rows.iter().all(|row| row["transport"] == "tcp"), "{rows:?}");
+    assert!(finish(follower).status.success());
+}
+
+#[test]
+fn the_side_that_connected_ends_when_the_other_dies() {
+    let (mut follower, connect) = listening();
+    let sizes = ["8"; 10_000].join(",");
+    let mut leader = start(&[&connect, "--json", "--test=am_lat", "--size", &sizes], &[]);
+    BufReader::new(leader.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    follower.kill().and_then(|()| follower.wait()).unwrap();
+    let output = finish(leader);
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("died"));
+}

@@ -1,19 +1,23 @@
 //! Every system call that the crate makes. Most go through `rustix`, and the rest through `libc`.
 
-#[allow(dead_code, reason = "the transports are moving over to it")]
 pub(crate) mod fork;
 mod memory;
+mod network;
 mod process;
 mod signal;
 mod socket;
+mod tcp;
 
+pub(crate) use fork::{Native, Origin, stir, stirs, stirs_with_reasons, watch_for_forks};
 pub(crate) use memory::{Mapping, Pages, create_segment};
+pub(crate) use network::{Interface, interfaces, machine};
 pub(crate) use process::{
     barrier, descriptor_limit, open_pidfd, read_process, register_for_barriers, spawn,
     write_process,
 };
-pub(crate) use signal::{Alarm, Bell, Epoll, Monotonic, any_has_ended, wait_readable};
+pub(crate) use signal::{Alarm, Bell, Epoll, Interest, Monotonic, any_has_ended, wait_readable};
 pub(crate) use socket::{Listener, Received, Socket, SocketName};
+pub(crate) use tcp::{Acceptor, Stop, Stream};
 
 /// Bytes that nobody can guess.
 pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
@@ -23,4 +27,10 @@ pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
         rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
     })?;
     Ok(bytes)
+}
+
+/// Whether the system has run out of descriptors, memory or room in a queue.
+pub(crate) fn is_lack(error: &std::io::Error) -> bool {
+    use libc::{EAGAIN, EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
+    matches!(error.raw_os_error(), Some(EAGAIN | EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC))
 }

@@ -1,6 +1,7 @@
 //! The clock, and descriptors to wait on.
 
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
@@ -71,6 +72,15 @@ impl Alarm {
     }
 }
 
+/// What a descriptor is in a set for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Interest {
+    /// It is not in the set.
+    None,
+    Read,
+    ReadWrite,
+}
+
 /// A descriptor that is readable while any in a set is.
 #[derive(Debug)]
 pub(crate) struct Epoll(pub(crate) OwnedFd);
@@ -87,6 +97,33 @@ impl Epoll {
     pub(crate) fn remove(&self, fd: impl AsFd) {
         // It fails only if the descriptor is not in the set.
         let _ = epoll::delete(&self.0, fd);
+    }
+
+    /// Takes a descriptor from the interest that it has to another. Taking it out cannot fail.
+    pub(crate) fn change(
+        &self,
+        fd: impl AsFd,
+        token: u64,
+        from: Interest,
+        to: Interest,
+    ) -> io::Result<()> {
+        let (data, mut flags) = (epoll::EventData::new_u64(token), epoll::EventFlags::IN);
+        flags.set(epoll::EventFlags::OUT, to == Interest::ReadWrite);
+        match (from, to) {
+            _ if from == to => {}
+            (_, Interest::None) => self.remove(fd),
+            (Interest::None, _) => epoll::add(&self.0, fd, data, flags)?,
+            _ => epoll::modify(&self.0, fd, data, flags)?,
+        }
+        Ok(())
+    }
+
+    /// Adds the tokens of some descriptors that are ready now.
+    pub(crate) fn poll(&self, tokens: &mut Vec<u64>) {
+        let mut events = [MaybeUninit::uninit(); 32];
+        if let Ok((events, _)) = epoll::wait(&self.0, &mut events, Some(&timespec(0))) {
+            tokens.extend(events.iter().map(|event| event.data.u64()));
+        }
     }
 
     /// The tokens of some readable descriptors. There are none after a signal or the timeout.

@@ -12,6 +12,8 @@ use rustix::net::{
     SocketType,
 };
 
+use super::fork::PrivateFd;
+
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
 
@@ -39,13 +41,15 @@ impl std::fmt::Display for SocketName {
     }
 }
 
-fn open() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?)
+fn open() -> io::Result<PrivateFd> {
+    Ok(PrivateFd::open(|| {
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+    })?)
 }
 
 #[derive(Debug)]
 pub(crate) struct Listener {
-    pub(crate) fd: OwnedFd,
+    pub(crate) fd: PrivateFd,
     name: SocketName,
 }
 
@@ -60,7 +64,7 @@ impl Listener {
 
     /// The next connection, if one is waiting.
     pub(crate) fn accept(&self) -> io::Result<Option<Socket>> {
-        match net::accept_with(&self.fd, FLAGS) {
+        match PrivateFd::open(|| net::accept_with(&self.fd, FLAGS)) {
             Ok(fd) => Ok(Some(Socket(fd))),
             Err(Errno::AGAIN | Errno::CONNABORTED | Errno::INTR) => Ok(None),
             Err(error) => Err(error.into()),
@@ -91,7 +95,7 @@ pub(crate) enum Received {
 }
 
 #[derive(Debug)]
-pub(crate) struct Socket(OwnedFd);
+pub(crate) struct Socket(PrivateFd);
 
 impl Socket {
     pub(crate) fn connect(name: &SocketName) -> io::Result<Self> {
@@ -138,7 +142,7 @@ impl Socket {
         Received::Message { bytes, fds, has_lost_fds: message.flags.contains(ReturnFlags::CTRUNC) }
     }
 
-    /// Ends our direction, even if a forked child shares the descriptor.
+    /// Ends our direction, even if another process shares the descriptor.
     pub(crate) fn hang_up(&self) {
         // It fails only if there is nobody to tell.
         let _ = net::shutdown(&self.0, Shutdown::Write);
@@ -152,7 +156,7 @@ impl Socket {
         // SAFETY: the pointers are to a `ucred` and its length, which is what the option fills.
         let status = unsafe {
             libc::getsockopt(
-                self.0.as_raw_fd(),
+                self.as_fd().as_raw_fd(),
                 libc::SOL_SOCKET,
                 libc::SO_PEERCRED,
                 (&raw mut peer).cast(),

@@ -33,6 +33,12 @@ pub enum SettingsError {
 }
 
 impl SettingsError {
+    /// A setting names something that this machine does not have.
+    pub(crate) fn absent(key: &str, value: &str, choices: Vec<String>) -> Self {
+        let cause = ParseError::new("this machine has no such device or address");
+        Self::BadValue { origin: key.into(), value: value.into(), cause, valid: choices.join(", ") }
+    }
+
     pub(super) fn unknown(name: &str, choices: Vec<String>) -> Self {
         // The prefix that all variables share would make short ones look alike.
         let stem = |name: &str| name.trim_start_matches(PREFIX).to_lowercase();

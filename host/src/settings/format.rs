@@ -1,5 +1,6 @@
 //! The kinds of value that a setting can have.
 
+use std::net::IpAddr;
 use std::num::{IntErrorKind, ParseIntError};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use super::units::{parse_time, print_time};
 use super::{ByteSize, ParseError, TransportSet};
+use crate::address::MAX_SOCKETS;
 
 /// How a setting is read, printed and checked. Each value that passes `check` is printed as text
 /// that `parse` reads back as the same value.
@@ -31,6 +33,11 @@ fn require(condition: bool, otherwise: &str) -> Result<(), ParseError> {
 fn within<T: PartialOrd>(range: &RangeInclusive<T>, value: &T) -> Result<(), ParseError> {
     require(value >= range.start(), "it is too small")?;
     require(value <= range.end(), "it is too large")
+}
+
+/// The items of a list, between commas or white space.
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
 }
 
 pub(super) struct Size(pub(super) RangeInclusive<usize>);
@@ -181,7 +188,7 @@ impl Format for Transports {
         if text.eq_ignore_ascii_case("all") {
             return Ok(TransportSet::all());
         }
-        text.split([',', ' ']).filter(|name| !name.trim().is_empty()).map(str::parse).collect()
+        items(text).map(str::parse).collect()
     }
 
     fn print(&self, &set: &TransportSet) -> String {
@@ -194,5 +201,91 @@ impl Format for Transports {
 
     fn valid(&self) -> String {
         format!("all, or a comma-separated list from {}", TransportSet::all().join(", "))
+    }
+}
+
+/// Names of network devices, or their addresses. None stands for all.
+pub(super) struct Devices;
+
+impl Format for Devices {
+    type Value = Vec<String>;
+
+    fn parse(&self, text: &str) -> Result<Vec<String>, ParseError> {
+        require(items(text).next().is_some(), "it names no device")?;
+        let is_all = text.eq_ignore_ascii_case("all");
+        Ok(items(text).filter(|_| !is_all).map(|it| it.trim_matches(['[', ']']).into()).collect())
+    }
+
+    fn print(&self, names: &Vec<String>) -> String {
+        if names.is_empty() { "all".into() } else { names.join(",") }
+    }
+
+    fn check(&self, names: &Vec<String>) -> Result<(), ParseError> {
+        let reads_back = self.parse(&self.print(names))? == *names;
+        require(reads_back, "a name must not be empty or \"all\", or hold a comma or white space")
+    }
+
+    fn valid(&self) -> String {
+        "all, or a comma-separated list of devices or of their IP addresses".into()
+    }
+}
+
+pub(super) struct Addresses;
+
+impl Format for Addresses {
+    type Value = Vec<IpAddr>;
+
+    fn parse(&self, text: &str) -> Result<Vec<IpAddr>, ParseError> {
+        let parse = |item: &str| {
+            let ip = item.trim_matches(['[', ']']).parse();
+            ip.map_err(|_| ParseError::new(format!("{item:?} is not an IP address without a port")))
+        };
+        items(text).filter(|_| !text.eq_ignore_ascii_case("auto")).map(parse).collect()
+    }
+
+    fn print(&self, ips: &Vec<IpAddr>) -> String {
+        let ips: Vec<_> = ips.iter().map(IpAddr::to_string).collect();
+        if ips.is_empty() { "auto".into() } else { ips.join(",") }
+    }
+
+    fn check(&self, ips: &Vec<IpAddr>) -> Result<(), ParseError> {
+        require(ips.len() <= MAX_SOCKETS, "it names too many addresses")?;
+        require(!ips.iter().any(IpAddr::is_unspecified), "a wildcard leads no peer here")
+    }
+
+    fn valid(&self) -> String {
+        format!("auto, or a comma-separated list of up to {MAX_SOCKETS} IP addresses")
+    }
+}
+
+pub(super) struct Ports;
+
+impl Format for Ports {
+    type Value = Option<RangeInclusive<u16>>;
+
+    fn parse(&self, text: &str) -> Result<Self::Value, ParseError> {
+        if text == "0" || text.eq_ignore_ascii_case("any") {
+            return Ok(None);
+        }
+        let port = |text: &str| {
+            let port = Count::any(0..=u32::MAX).parse(text.trim())?;
+            u16::try_from(port).map_err(|_| ParseError::new("it is too large"))
+        };
+        let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
+        Ok(Some(port(first)?..=port(last)?))
+    }
+
+    fn print(&self, ports: &Self::Value) -> String {
+        ports.as_ref().map_or("any".into(), |ports| format!("{}-{}", ports.start(), ports.end()))
+    }
+
+    fn check(&self, ports: &Self::Value) -> Result<(), ParseError> {
+        let Some(ports) = ports else { return Ok(()) };
+        require(*ports.start() != 0, "it is too small")?;
+        require(!ports.is_empty(), "it ends before it starts")
+    }
+
+    fn valid(&self) -> String {
+        "any, a port from 1 to 65535, or a range such as 7000-7099".into()
     }
 }

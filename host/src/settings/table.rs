@@ -1,10 +1,14 @@
 //! The table of settings. A row gives a field, a builder method, a key, a variable and a line of
 //! the listing.
 
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::format::{Count, Format, OptionalPath, Size, Switch, Time, Transports};
+use super::format::{
+    Addresses, Count, Devices, Format, OptionalPath, Ports, Size, Switch, Time, Transports,
+};
 use super::{ParseError, TransportKind, TransportSet};
 
 /// One setting, with its type erased.
@@ -102,6 +106,9 @@ settings! {
         transports: TransportSet = TransportSet::all(), Transports,
             |kinds: impl IntoIterator<Item = TransportKind>| kinds.into_iter().collect();
 
+        /// Whether a peer on this machine may be reached by TCP when shared memory fails.
+        fallback: bool = true, Switch;
+
         /// A tagged message of more bytes than this waits at the sender for its receive.
         rendezvous_threshold: usize = 16 * KIB, Size(0..=64 * KIB);
 
@@ -139,5 +146,30 @@ settings! {
 
         /// How long a sender may be idle before its private ring is taken back.
         shm_idle_time: Duration = Duration::from_millis(20), Time(Duration::from_micros(1)..=HOUR);
+
+        /// The network devices, or their addresses, at which workers take TCP connections.
+        net_devices: Vec<String> = Vec::new(), Devices,
+            |names: impl IntoIterator<Item = impl Into<String>>| {
+                names.into_iter().map(Into::into).collect()
+            };
+
+        /// The addresses that peers are told to call, if they are not those of the devices.
+        tcp_advertise: Vec<IpAddr> = Vec::new(), Addresses,
+            |ips: impl IntoIterator<Item = IpAddr>| ips.into_iter().collect();
+
+        /// The ports of which a context takes the first that is free.
+        tcp_ports: Option<RangeInclusive<u16>> = None, Ports,
+            |ports: RangeInclusive<u16>| Some(ports);
+
+        /// How long a TCP handshake may take.
+        connect_timeout: Duration = Duration::from_secs(60), Time(Duration::from_millis(100)..=HOUR);
+
+        /// How long a peer's machine may be silent before its endpoints fail. Idle connections are
+        /// probed at a quarter of this.
+        peer_timeout: Duration = Duration::from_secs(30), Time(Duration::from_secs(2)..=HOUR);
+
+        /// A file with a key that listeners and their clients must share.
+        listener_key_file: Option<PathBuf> = None, OptionalPath,
+            |file: impl Into<PathBuf>| Some(file.into());
     }
 }

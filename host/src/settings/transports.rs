@@ -13,11 +13,13 @@ pub enum TransportKind {
     Loopback,
     /// Through shared memory, between threads and processes of one machine: `shm`.
     Shm,
+    /// Over TCP, to any machine or container: `tcp`.
+    Tcp,
 }
 
 impl TransportKind {
-    /// Every kind.
-    pub const ALL: &[Self] = &[Self::Loopback, Self::Shm];
+    /// Every kind, the fastest first.
+    pub const ALL: &[Self] = &[Self::Loopback, Self::Shm, Self::Tcp];
 
     /// Its name in settings and on the command line.
     #[must_use]
@@ -25,6 +27,7 @@ impl TransportKind {
         match self {
             Self::Loopback => "loopback",
             Self::Shm => "shm",
+            Self::Tcp => "tcp",
         }
     }
 

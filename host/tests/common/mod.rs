@@ -13,10 +13,14 @@
 //! A role is a closure that captures nothing. It runs in a fresh copy of the test binary, before
 //! `main`, so it has one thread and the system's own signal dispositions. A test fails as soon as a
 //! role panics or the watchdog's time is up, and every process that it started is killed.
+//!
+//! TCP stays on the loopback device. With `BELLWIRE_TEST_NAMESPACES` set, which needs root, only TCP
+//! is tested, and the test and its peers are hosts on a private network.
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
 mod data;
+pub(crate) mod net;
 mod peer;
 
 use std::panic;
@@ -30,7 +34,7 @@ use self::peer::Children;
 pub(crate) use self::peer::{Line, Peer};
 
 /// The transports that join two processes.
-const TRANSPORTS: &[TransportKind] = &[TransportKind::Shm];
+const TRANSPORTS: &[TransportKind] = &[TransportKind::Shm, TransportKind::Tcp];
 /// How long a test may take on a crowded machine.
 const WATCHDOG: Duration = Duration::from_secs(300);
 /// The tag with which a peer introduces itself.
@@ -44,11 +48,21 @@ pub(crate) fn on_each_transport(test: fn(&mut Scene)) {
 /// Runs a test under the watchdog, with only this transport and the loopback.
 pub(crate) fn on(transport: TransportKind, test: impl FnOnce(&mut Scene) + Send + 'static) {
     let settings = Settings::default().transports([TransportKind::Loopback, transport]);
+    let settings = settings.net_devices(["lo"]);
+    if net::is_wanted() && transport != TransportKind::Tcp {
+        return;
+    }
     let children = Children::default();
-    let mut scene = Scene { settings, transport, children: children.clone(), parent: None };
+    let mut scene =
+        Scene { settings, transport, children: children.clone(), parent: None, hosts: Vec::new() };
     let (running, has_ended) = mpsc::channel::<()>();
     let body = std::thread::spawn(move || {
         let _running = running;
+        if net::is_wanted() {
+            let mut switch = net::Switch::enter();
+            scene.hosts = vec![switch.host(), switch.host()];
+            scene.set("net_devices", net::DEVICE);
+        }
         test(&mut scene);
     });
     let start = Instant::now();
@@ -79,12 +93,25 @@ pub(crate) struct Scene {
     pub(crate) transport: TransportKind,
     children: Children,
     parent: Option<Line>,
+    /// Where peers run in turn, unless they run here.
+    hosts: Vec<net::Host>,
 }
 
 impl Scene {
     /// Changes a setting for workers and peers that are made from now on.
     pub(crate) fn set(&mut self, key: &str, value: &str) {
         self.settings.set(key, value).unwrap();
+    }
+
+    /// Keeps workers and peers that are made from now on here, on the loopback device.
+    pub(crate) fn stay_home(&mut self) {
+        self.hosts.clear();
+        self.set("net_devices", "lo");
+    }
+
+    /// `messages`, or over TCP, where a send that is waited for takes a hundred times as long, `fewer`.
+    pub(crate) fn scaled<T>(&self, messages: T, fewer: T) -> T {
+        if self.transport == TransportKind::Tcp { fewer } else { messages }
     }
 
     /// A worker in a context of its own.
@@ -99,7 +126,10 @@ impl Scene {
 
     /// Starts a process that plays `role`.
     pub(crate) fn spawn(&self, role: fn(&mut Self)) -> Peer {
-        Peer::start(self, role)
+        match self.children.count().checked_rem(self.hosts.len()) {
+            Some(turn) => self.hosts[turn].run(|| Peer::start(self, role)),
+            None => Peer::start(self, role),
+        }
     }
 
     /// Plays `role` to its end in a process that no other test shares.

@@ -40,6 +40,7 @@ extern "C" fn play_role() {
             settings: Settings::from_env().unwrap(),
             transport: env::var(TRANSPORT).unwrap().parse().unwrap(),
             children: Children::default(),
+            hosts: Vec::new(),
             parent: Some(Line(io::stdin().as_fd().try_clone_to_owned().unwrap().into())),
         });
     });
@@ -195,6 +196,10 @@ impl Process {
 pub(super) struct Children(Arc<Mutex<Vec<Process>>>);
 
 impl Children {
+    pub(super) fn count(&self) -> usize {
+        self.0.lock().unwrap().len()
+    }
+
     /// Describes one that has panicked or crashed.
     pub(super) fn failure(&self) -> Option<String> {
         let children = self.0.lock().unwrap();

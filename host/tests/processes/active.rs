@@ -1,6 +1,6 @@
 //! Active messages when nothing goes wrong.
 
-use bellwire::{Cause, View};
+use bellwire::{Cause, TransportKind, View};
 
 use crate::common::{assert_pattern, cause, drive, on_each_transport, pattern};
 use crate::tagged::lengths;
@@ -30,7 +30,9 @@ fn every_length_arrives_in_order_in_place_or_by_a_claim() {
                 assert_eq!((message.id(), message.sender()), (len as u16, peer));
                 assert_eq!(message.envelope().len, len);
                 assert_pattern(1, header_len, &to_vec(message.header()));
-                assert_eq!(message.payload().is_some(), header_len + len <= 8 << 10);
+                let frame_bytes =
+                    if scene.transport == TransportKind::Tcp { 64 << 10 } else { 8 << 10 };
+                assert_eq!(message.payload().is_some(), header_len + len <= frame_bytes);
                 message.payload().inspect(|&payload| assert_pattern(2, len, &to_vec(payload)));
                 let (claimed, mut bytes) = (message.claim().unwrap(), vec![0u8; len]);
                 assert_eq!(worker.recv_claimed(claimed, &mut bytes).unwrap().len, len);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bellwire::{Endpoint, Filter, Worker};
 
-use crate::common::{Peer, assert_pattern, drive, linger, on_each_transport, pattern};
+use crate::common::{Peer, Scene, assert_pattern, drive, linger, on_each_transport, pattern};
 use crate::system;
 
 /// Polls, without waiting for any message, until the sender has had to wait.
@@ -16,7 +16,7 @@ fn absorb(worker: &mut Worker, sender: &Peer) -> usize {
 
 #[test]
 fn a_flood_stays_in_budget_and_arrives_in_order() {
-    const MESSAGES: u64 = 10_000_000;
+    const MESSAGES: fn(&Scene) -> u64 = |scene| scene.scaled(10_000_000, 60_000);
     const CREDIT: usize = 16384;
     const LIMIT_BYTES: usize = 8 << 20;
     on_each_transport(|scene| {
@@ -24,7 +24,7 @@ fn a_flood_stays_in_budget_and_arrives_in_order() {
         scene.alone(|scene| {
             let resident = system::resident_bytes();
             let (mut worker, _, flooder) = scene.pair(|scene, worker, parent| {
-                let mut numbers = 0..MESSAGES;
+                let mut numbers = 0..MESSAGES(scene);
                 for number in &mut numbers {
                     let send = worker.start_send(parent, 1, vec![number]);
                     if !worker.wait_timeout(&send, Duration::from_millis(200)) {
@@ -55,7 +55,7 @@ fn a_flood_stays_in_budget_and_arrives_in_order() {
             child.finish();
             assert!(worker.stats().engine.unexpected_bytes < LIMIT_BYTES + LIMIT_BYTES / 8);
 
-            for expected in 0..MESSAGES {
+            for expected in 0..MESSAGES(scene) {
                 let mut number = [0];
                 worker.recv(1, &mut number).unwrap();
                 assert_eq!(number, [expected]);
@@ -106,12 +106,12 @@ fn a_flood_of_longer_or_active_messages_stays_within_its_bytes() {
 
 #[test]
 fn the_last_of_many_sends_can_be_received_first() {
-    const MESSAGES: u64 = 200_000;
+    const MESSAGES: fn(&Scene) -> u64 = |scene| scene.scaled(200_000, 25_000);
     on_each_transport(|scene| {
-        let (mut worker, _, child) = scene.pair(|_, worker, parent| {
-            (0..MESSAGES).for_each(|tag| worker.send(parent, tag, &[!tag]).unwrap());
+        let (mut worker, _, child) = scene.pair(|scene, worker, parent| {
+            (0..MESSAGES(scene)).for_each(|tag| worker.send(parent, tag, &[!tag]).unwrap());
         });
-        for tag in (0..MESSAGES).rev() {
+        for tag in (0..MESSAGES(scene)).rev() {
             let mut word = [0];
             worker.recv(tag, &mut word).unwrap();
             assert_eq!(word, [!tag]);

@@ -3,7 +3,7 @@
 use bellwire::{Context, Endpoint, TransportKind, Worker};
 use rustix::process::Resource;
 
-use crate::common::{drive, on, on_each_transport};
+use crate::common::{Scene, drive, on, on_each_transport};
 use crate::death::{assert_echoes, echo};
 use crate::{heap, system};
 
@@ -21,7 +21,7 @@ enum Traffic {
 }
 
 /// Plays one side of a million messages of each kind, after a warm-up.
-fn stream(worker: &mut Worker, peer: Endpoint, is_sender: bool) {
+fn stream(scene: &Scene, worker: &mut Worker, peer: Endpoint, is_sender: bool) {
     // Most fit a slot, some take a buffer, and one goes in pieces.
     let words = |n: usize| match n {
         0 => 1500,
@@ -72,7 +72,8 @@ fn stream(worker: &mut Worker, peer: Endpoint, is_sender: bool) {
     (0..40).for_each(|stamp| window(worker, all[stamp % 4], stamp));
     for traffic in all {
         let before = (heap::allocations(), worker.stats().memory_calls);
-        (0..1_000_000 / WINDOW).for_each(|stamp| window(worker, traffic, stamp));
+        (0..scene.scaled(1_000_000, 10_000) / WINDOW)
+            .for_each(|stamp| window(worker, traffic, stamp));
         assert_eq!((heap::allocations(), worker.stats().memory_calls), before, "{traffic:?}");
     }
     assert!(heap::allocations() > 0 && worker.stats().memory_calls > 0, "both counters count");
@@ -82,11 +83,11 @@ fn stream(worker: &mut Worker, peer: Endpoint, is_sender: bool) {
 fn a_million_messages_of_each_kind_allocate_nothing() {
     on_each_transport(|scene| {
         scene.alone(|scene| {
-            let (mut worker, peer, child) = scene.pair(|_, worker, parent| {
-                stream(worker, parent, true);
+            let (mut worker, peer, child) = scene.pair(|scene, worker, parent| {
+                stream(scene, worker, parent, true);
                 worker.recv::<u8>(0, &mut []).unwrap();
             });
-            stream(&mut worker, peer, false);
+            stream(scene, &mut worker, peer, false);
             worker.send::<u8>(peer, 0, &[]).unwrap();
             child.finish();
         });

@@ -7,12 +7,18 @@ mod system;
 
 mod active;
 mod cancel;
+mod choice;
 mod connections;
 mod cross_memory;
 mod death;
 mod flow;
 mod footprint;
+mod fork;
 mod guest;
 mod handshake;
+mod hosts;
+mod kills;
+mod listener;
 mod sleep;
 mod tagged;
+mod tcp;

@@ -58,6 +58,7 @@ fn no_wake_up_is_lost_on_a_tiny_ring() {
         {
             scene.settings = scene.settings.clone().shm_lanes(lanes);
             scene.set("shm_idle_time", idle);
+            let messages = scene.scaled(messages, messages / 20);
             let (mut worker, peer, child) =
                 scene.pair(|scene, worker, parent| trade(worker, parent, 1, scene.parent().hear()));
             child.tell(messages);

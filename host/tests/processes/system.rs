@@ -101,6 +101,11 @@ pub(crate) fn deny(call: libc::c_long) {
     filter(call, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0);
 }
 
+/// Ends this process if this thread makes a system call from now on.
+pub(crate) fn forbid(call: libc::c_long) {
+    filter(call, libc::SECCOMP_RET_KILL_PROCESS, 0);
+}
+
 /// Runs `body`, and holds it at the start of a system call, which it must make once. The parent
 /// hears "held", and says "go on".
 pub(crate) fn hold(scene: &Scene, call: libc::c_long, body: impl FnOnce()) {

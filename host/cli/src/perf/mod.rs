@@ -1,15 +1,18 @@
 //! `bellwire perf`: two pinned processes run each case, and the first reports.
 
 mod pair;
+mod remote;
 mod report;
 mod stamp;
 mod workloads;
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bellwire::{ByteSize, TransportKind};
 use clap::ValueEnum;
+use clap::builder::ArgPredicate;
 
 use self::pair::Pair;
 use self::report::{Report, Row};
@@ -30,8 +33,18 @@ pub(crate) struct Options {
     #[arg(long, value_delimiter = ',', value_parser = parse_size)]
     size: Vec<usize>,
     /// The transport between the two processes
-    #[arg(long, default_value = "shm")]
+    #[arg(
+        long,
+        default_value = "shm",
+        default_value_if("connect", ArgPredicate::IsPresent, "tcp")
+    )]
     transport: TransportKind,
+    /// Wait at HOST:PORT for one `--connect`, which chooses the tests and prints the figures
+    #[arg(long, value_name = "ADDR", value_parser = parse_address, exclusive = true)]
+    listen: Option<SocketAddr>,
+    /// Measure over TCP with the `--listen` at HOST:PORT
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    connect: Option<SocketAddr>,
     /// The timed part of each case
     #[arg(long, default_value = "0.2", value_parser = parse_seconds, allow_negative_numbers = true)]
     seconds: Duration,
@@ -68,6 +81,13 @@ fn parse_size(text: &str) -> Result<usize> {
     }
 }
 
+fn parse_address(text: &str) -> Result<SocketAddr> {
+    let addresses = text.trim().to_socket_addrs();
+    let first =
+        addresses.map_err(|error| anyhow!("{error}; give HOST:PORT or [IPV6]:PORT"))?.next();
+    first.context("the name has no address")
+}
+
 fn parse_seconds(text: &str) -> Result<Duration> {
     let seconds =
         text.trim().parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= MAX_SECONDS);
@@ -77,11 +97,16 @@ fn parse_seconds(text: &str) -> Result<Duration> {
 }
 
 pub(crate) fn lead(options: &Options) -> Result<()> {
-    if options.transport == TransportKind::Loopback {
-        bail!("perf measures between two processes, which loopback does not join: use shm");
-    }
     let sizes = if options.size.is_empty() { &DEFAULT_SIZES[..] } else { &options.size };
-    let mut pair = Pair::lead(options.transport)?;
+    let mut pair = match (options.listen, options.connect, options.transport) {
+        (Some(address), ..) => return serve(remote::listen(address)?),
+        (_, Some(address), TransportKind::Tcp) => remote::connect(address)?,
+        (_, Some(_), other) => bail!("--connect measures over tcp, and not {other}"),
+        (.., TransportKind::Loopback) => {
+            bail!("perf measures between two processes, which loopback does not join: use shm")
+        }
+        (.., transport) => Pair::lead(transport)?,
+    };
     let report = Report::start(options, options.test.len() * sizes.len())?;
     for &test in &options.test {
         for &size in sizes {
@@ -95,10 +120,15 @@ pub(crate) fn lead(options: &Options) -> Result<()> {
 }
 
 pub(crate) fn follow() -> Result<()> {
-    let mut pair = Pair::follow()?;
+    serve(Pair::follow()?)
+}
+
+/// Runs the cases that the leader names.
+fn serve(mut pair: Pair) -> Result<()> {
     loop {
         let [test, size] = pair.agree([0; 2])?;
-        let Some(&test) = Test::value_variants().get(test as usize) else { return Ok(()) };
+        let Some(&test) = Test::value_variants().get(test as usize) else { return pair.part() };
+        ensure!(size <= MAX_SIZE.0 as u64, "the peer asks for more than {MAX_SIZE}");
         run(&mut pair, test, size as usize, Duration::ZERO)?;
     }
 }

@@ -4,6 +4,8 @@
 
 use std::io::{self, Write};
 use std::process::{self, ChildStdin, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -35,10 +37,12 @@ pub(super) struct Pair {
     step: u64,
     /// The follower lives until its input ends, and the thread until the follower does.
     follower: Option<(ChildStdin, JoinHandle<()>)>,
+    /// Set when a peer on another host may end.
+    is_over: Arc<AtomicBool>,
 }
 
 /// Keeps this thread on the `rank`th CPU that it is allowed.
-fn pin(rank: usize) -> Result<()> {
+pub(super) fn pin(rank: usize) -> Result<()> {
     let allowed = sched_getaffinity(None)?;
     let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
     if rank == 0 && cpus.len() == 1 {
@@ -49,12 +53,22 @@ fn pin(rank: usize) -> Result<()> {
     sched_setaffinity(None, &chosen).context("cannot pin the process")
 }
 
+/// A context that has only `transport`. Workers take calls only from this machine, since a peer on
+/// another comes through a listener.
+pub(super) fn context(transport: TransportKind) -> Result<Context> {
+    Ok(Context::with_settings(Settings::from_env()?.transports([transport]).net_devices(["lo"]))?)
+}
+
 impl Pair {
+    pub(super) fn new(link: Link, is_over: Arc<AtomicBool>) -> Self {
+        Self { link, step: 0, follower: None, is_over }
+    }
+
     pub(super) fn lead(transport: TransportKind) -> Result<Self> {
-        let mut worker =
-            Context::with_settings(Settings::from_env()?.transports([transport]))?.worker()?;
+        let mut worker = context(transport)?.worker()?;
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("perf-peer").env("BELLWIRE_TRANSPORTS", transport.name()).stdin(Stdio::piped());
+        command.env("BELLWIRE_NET_DEVICES", "lo");
         let mut child = command.spawn().context("cannot start the peer")?;
         let mut input = child.stdin.take().expect("it was piped");
         writeln!(input, "{}", worker.address())?;
@@ -68,11 +82,8 @@ impl Pair {
         });
         pin(0)?;
         let peer = worker.recv::<u8>(CONTROL, &mut [])?.peer;
-        Ok(Self {
-            link: Link { worker, peer, is_leader: true },
-            step: 0,
-            follower: Some((input, watcher)),
-        })
+        let pair = Self::new(Link { worker, peer, is_leader: true }, Arc::default());
+        Ok(Self { follower: Some((input, watcher)), ..pair })
     }
 
     pub(super) fn follow() -> Result<Self> {
@@ -86,11 +97,14 @@ impl Pair {
         pin(1)?;
         let peer = worker.connect(&address)?;
         worker.send::<u8>(peer, CONTROL, &[])?;
-        Ok(Self { link: Link { worker, peer, is_leader: false }, step: 0, follower: None })
+        Ok(Self::new(Link { worker, peer, is_leader: false }, Arc::default()))
     }
 
-    /// Waits for the follower to end.
-    pub(super) fn part(self) -> Result<()> {
+    /// Waits until both sides expect the other to end, and then for a follower of ours to.
+    pub(super) fn part(mut self) -> Result<()> {
+        self.is_over.store(true, SeqCst);
+        self.tell(!self.link.is_leader, [0; 2])?;
+        self.agree([0; 2])?;
         let joined = self.follower.map_or(Ok(()), |(_input, watcher)| watcher.join());
         joined.map_err(|_| anyhow!("lost track of the peer process"))
     }

@@ -1,0 +1,61 @@
+//! Which transports a context may use, and what it does when the fastest does not lead to a peer.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use bellwire_core::transport::Link;
+
+use crate::address::Doorway;
+use crate::{Address, Error, Result, Settings, TransportKind};
+
+#[derive(Debug)]
+pub(crate) struct Policy {
+    pub(crate) settings: Settings,
+    has_fallen: AtomicBool,
+}
+
+impl Policy {
+    pub(crate) fn new(settings: Settings) -> Self {
+        Self { settings, has_fallen: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn left_out(kind: TransportKind) -> String {
+        format!("our `transports` setting leaves out {kind}")
+    }
+
+    pub(crate) fn allows(&self, kind: TransportKind) -> bool {
+        self.settings.transports.contains(kind)
+    }
+
+    pub(crate) fn require(&self, kind: TransportKind) -> Result<()> {
+        self.allows(kind).then_some(()).ok_or_else(|| Error::Unreachable(Self::left_out(kind)))
+    }
+
+    /// Connects over TCP to a peer that shared memory does not reach, and returns the best account of
+    /// why it does not. That is a fall if the peer is on this machine and neither side asked for it.
+    pub(crate) fn fall(
+        &self,
+        ours: &Address,
+        theirs: &Address,
+        mut why: String,
+        connect: impl FnOnce() -> Result<Link>,
+    ) -> Result<(Link, String)> {
+        let is_remote = theirs.is_on_another_machine_than(ours);
+        let is_fall =
+            !is_remote && self.allows(TransportKind::Shm) && theirs.doorway() != Doorway::None;
+        if is_remote {
+            why = "it is on another machine".into();
+        }
+        let unreachable = |other: &str| Error::Unreachable(format!("shm: {why}; tcp: {other}"));
+        if is_fall && !self.settings.fallback {
+            return Err(unreachable("our `fallback` setting is off"));
+        }
+        let link = connect().map_err(|error| match error {
+            Error::Unreachable(other) => unreachable(&other),
+            error => error,
+        })?;
+        if is_fall && !self.has_fallen.swap(true, Relaxed) {
+            log::warn!("trying TCP for a peer on this machine, since shared memory fails: {why}");
+        }
+        Ok((link, why))
+    }
+}

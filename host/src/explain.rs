@@ -1,0 +1,68 @@
+//! The path that an endpoint's messages take, and why no other.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use crate::choice::Policy;
+use crate::{BulkPath, ByteSize, Endpoint, Result, TransportKind, Worker};
+
+/// How messages travel to one peer. `Display` prints it for people.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The transport that carries them.
+    pub transport: TransportKind,
+    /// The other end of a TCP connection, once that stands.
+    pub remote: Option<SocketAddr>,
+    /// The longest tagged message that is sent before its receive is posted.
+    pub eager_bytes: usize,
+    /// How a longer one is moved.
+    pub bulk_path: BulkPath,
+    /// Each other transport, and why it is not used.
+    pub passed_over: Vec<(TransportKind, String)>,
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.transport)?;
+        self.remote.iter().try_for_each(|remote| write!(f, " to {remote}"))?;
+        write!(f, "\n  up to {}: sent before the receive", ByteSize(self.eager_bytes))?;
+        write!(f, "\n  longer: {}", self.bulk_path)?;
+        self.passed_over.iter().try_for_each(|(kind, why)| write!(f, "\n  not {kind}: {why}"))
+    }
+}
+
+impl Worker {
+    /// The path of a message of each size to `peer`, and why the other transports lost.
+    ///
+    /// ```
+    /// # let mut worker = bellwire::Context::new()?.worker()?;
+    /// # let peer = worker.connect(&worker.address().clone())?;
+    /// println!("{}", worker.explain(peer)?);
+    /// # Ok::<(), bellwire::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Why the endpoint has ended.
+    pub fn explain(&self, peer: Endpoint) -> Result<Explanation> {
+        let (link, transports) = (self.link(peer)?, self.engine.transport());
+        let transport = transports.kind_of(link);
+        let why_not = |kind| match kind {
+            _ if !transports.policy.allows(kind) => Policy::left_out(kind),
+            TransportKind::Loopback => "the peer is another worker".into(),
+            TransportKind::Shm if transport == TransportKind::Tcp => {
+                transports.why_not_shm(link).unwrap_or("a listener or the peer chose TCP").into()
+            }
+            _ => format!("{transport} is faster"),
+        };
+        let others = TransportKind::ALL.iter().filter(|&&kind| kind != transport);
+        Ok(Explanation {
+            transport,
+            remote: transports.tcp().ok().and_then(|tcp| tcp.remote(link)),
+            eager_bytes: transports.policy.settings.rendezvous_threshold,
+            bulk_path: self.bulk_path(peer)?,
+            passed_over: others.map(|&kind| (kind, why_not(kind))).collect(),
+        })
+    }
+}
