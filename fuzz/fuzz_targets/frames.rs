@@ -12,7 +12,9 @@ mod common;
 mod script;
 
 use bellwire_core::Error;
-use bellwire_core::proto::{Config, EndpointId, Filter, MessageId, Progress, RequestId, Worker};
+use bellwire_core::proto::{
+    Channel, Config, EndpointId, Fill, Filter, MessageId, Progress, RequestId, Worker,
+};
 use bellwire_core::transport::{Event, GetError, Link};
 use buffer::{Buffer, to_vec};
 use common::Heap;
@@ -48,6 +50,8 @@ struct Rig {
     script: Script,
     heap: Heap,
     peers: [EndpointId; 3],
+    /// Endpoints that have been replaced, whose streams may still hold bytes.
+    former: Vec<EndpointId>,
     /// Every request that there has been, for frames to name.
     ids: Vec<RequestId>,
     pending: Vec<(RequestId, Buffer)>,
@@ -62,8 +66,8 @@ impl Rig {
         (config.credit_messages, config.credit_bytes) = (0, 0);
         let mut worker = script.worker(heap.clone(), config);
         let peers = [0, 1, HONEST].map(|link| script.open(&mut worker, link));
-        let (ids, pending, returned, claimed) = Default::default();
-        Self { worker, script, heap, peers, ids, pending, returned, claimed }
+        let (former, ids, pending, returned, claimed) = Default::default();
+        Self { worker, script, heap, peers, former, ids, pending, returned, claimed }
     }
 
     /// Starts an offer and a receive with each peer, and returns the honest one's.
@@ -120,6 +124,13 @@ impl Rig {
         self.enter(Ok(Some(started.unwrap())), buffer);
     }
 
+    fn recv_stream(&mut self, peer: EndpointId, len: usize, fill: Fill) {
+        let buffer = Buffer::blank(len);
+        // SAFETY: as in `send`.
+        let started = self.worker.recv_stream(peer, unsafe { buffer.to_recv() }, fill);
+        self.enter(started.map(Some), buffer);
+    }
+
     fn harvest(&mut self) {
         while let Some((id, completion)) = self.worker.next_completion() {
             let place = self.pending.iter().position(|it| it.0 == id).expect("ended twice");
@@ -133,7 +144,9 @@ impl Rig {
     fn frame(&mut self, link: Link, input: &mut Unstructured) -> Result<()> {
         let kind = match input.arbitrary::<u8>()? {
             255 => input.int_in_range(1..=255)?,
-            choice => choice % 16 + 1,
+            // On the channel of the collectives.
+            choice @ 240.. => (choice % 12 + 1) | 1 << 6,
+            choice => choice % 24 + 1,
         };
         let first = number(input)?;
         let word = match input.arbitrary::<u8>()? {
@@ -187,6 +200,9 @@ impl Rig {
             [usize::from(choice % 4)];
         match action {
             0 => self.send(link, choice, len),
+            1 if choice >= 128 => {
+                self.recv_stream(peer, len, [Fill::Some, Fill::All][link as usize])
+            }
             1 | 2 => self.recv(filter, len),
             3 => self.claimed.extend(self.worker.claim(filter).ok().flatten().map(|it| it.0)),
             4 => _ = self.claimed.pop().map(|message| self.recv_claimed(message, len)),
@@ -206,6 +222,7 @@ impl Rig {
             11 => self.worker.close(peer),
             12 if self.script.state().closed.contains(&link) => {
                 self.release(link);
+                self.former.push(peer);
                 self.peers[link as usize] = self.script.open(&mut self.worker, link);
             }
             _ => {
@@ -231,8 +248,15 @@ impl Rig {
         (0..=HONEST).for_each(|link| self.release(link));
         assert_eq!(self.script.poll(&mut self.worker), Progress::Idle);
         while self.take_active(false).is_some() {}
-        while let Some((message, _)) = self.worker.claim(Filter::ANY).unwrap() {
-            self.claimed.push(message);
+        for peer in [&self.former[..], &self.peers].concat() {
+            while self.worker.has_stream_bytes(peer) {
+                self.recv_stream(peer, 64 << 10, Fill::Some);
+            }
+        }
+        for channel in [Channel::USER, Channel::COLLECTIVE] {
+            while let Some((message, _)) = self.worker.claim(Filter::ANY.on(channel)).unwrap() {
+                self.claimed.push(message);
+            }
         }
         self.claimed.drain(..).for_each(|message| self.worker.discard(message).unwrap());
         self.pending.iter().for_each(|(id, _)| _ = self.worker.cancel(*id));
