@@ -4,7 +4,7 @@
 //! RUSTFLAGS="--cfg loom" cargo test -p bellwire-loom-tests --target-dir target/loom
 //! ```
 //!
-//! The script `weaken` shows that each memory ordering in `core` is one that some model needs.
+//! The script `weaken` shows that each ordering in the modelled code is one that some model needs.
 
 #![cfg(loom)]
 
