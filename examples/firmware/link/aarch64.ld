@@ -1,0 +1,1 @@
+MEMORY { image : ORIGIN = 0x40080000, LENGTH = 16M }
