@@ -23,7 +23,8 @@ const MESSAGES: u64 = 1 << 14;
 const TAG: u64 = 7;
 
 fn context(idle_time: Duration) -> Context {
-    Context::with_settings(Settings::default().shm_idle_time(idle_time)).unwrap()
+    Context::with_settings(Settings::default().net_devices(["lo"]).shm_idle_time(idle_time))
+        .unwrap()
 }
 
 /// Sends to `receiver` until it has given the sender a lane, or has none left to give.
