@@ -122,7 +122,7 @@ impl<S: ChunkSource> PageTable<S> {
         while address < range.end {
             let (mut entry, mut block_bits) = (self.root, None);
             while let Some(node) = self.node(entry) {
-                let shift = entry % FANOUT as u32;
+                let shift = entry & low_bits(LEVEL_BITS) as u32;
                 (entry, block_bits) = (node.child(address, shift), Some(shift));
             }
             let region = entry & !LEAF;
