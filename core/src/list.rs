@@ -98,14 +98,18 @@ impl List {
     }
 
     /// Takes out the first entry.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pop<T>(
         &mut self,
         table: &mut [T],
         node: impl Fn(&mut T) -> &mut Node,
     ) -> Option<u32> {
-        let head = Some(self.head).filter(|&head| head != NIL)?;
-        self.remove(table, head, node);
+        let head = self.head;
+        self.head = node(table.get_mut(head as usize)?).next;
+        match table.get_mut(self.head as usize) {
+            Some(first) => node(first).prev = NIL,
+            None => self.tail = NIL,
+        }
         Some(head)
     }
 }

@@ -187,15 +187,19 @@ impl Worker {
         request.started.ok().flatten()
     }
 
+    /// Waits for the operation to end. It does not unwind.
     #[inline(always)]
     fn finish<T: Outcome>(&mut self, started: Started) -> Result<T> {
-        let completion = match (started, T::AT_ONCE) {
-            (Ok(Some(id)), _) => self.wait_for(id),
+        let id = match (started, T::AT_ONCE) {
+            (Ok(Some(id)), _) => id,
             (Ok(None), Some(outcome)) => return Ok(outcome),
-            (Ok(None), None) => None,
+            (Ok(None), None) => return Err(Error::Failed(Cause::StaleHandle)),
             (Err(cause), _) => return Err(Error::Failed(cause)),
         };
-        match completion {
+        if !self.engine.has_ended(id) {
+            self.wait_for(id);
+        }
+        match self.engine.take(id) {
             Some(Completion { envelope, result: Ok(()), .. }) => Ok(T::from_envelope(envelope)),
             Some(Completion { envelope, result: Err(Cause::Truncated), .. }) => {
                 Err(Error::Truncated(envelope))
@@ -206,12 +210,21 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn wait_for(&mut self, id: RequestId) -> Option<Completion> {
+    fn wait_for(&mut self, id: RequestId) {
+        let guard = NoUnwinding;
+        if !(self.step_inline() && self.engine.has_ended(id)) {
+            self.spin_for(id);
+        }
+        guard.end(());
+    }
+
+    #[inline(never)]
+    fn spin_for(&mut self, id: RequestId) {
         self.block_with::<true, _>(
             None,
             #[inline(always)]
-            |worker| worker.engine.take(id),
-        )
+            |worker| worker.engine.has_ended(id).then_some(()),
+        );
     }
 
     /// Runs a send from borrowed memory to its end.
@@ -224,7 +237,8 @@ impl Worker {
         let guard = NoUnwinding;
         // SAFETY: the borrow lasts until this returns, which is not before the operation has ended.
         let started = start(self, unsafe { SendBuffer::from_raw(bytes.into()) });
-        guard.end(self.finish(started))
+        let started = guard.end(started);
+        self.finish(started)
     }
 
     /// Runs a receive into borrowed memory to its end.
@@ -241,7 +255,8 @@ impl Worker {
         let guard = NoUnwinding;
         // SAFETY: this does not return before the operation has ended.
         let started = start(self, unsafe { RecvBuffer::from_raw(bytes) });
-        guard.end(self.finish(started.map(Some)))
+        let started = guard.end(started);
+        self.finish(started.map(Some))
     }
 
     /// The request of a send that has ended already.

@@ -6,6 +6,7 @@ use super::wire::{Frame, MAX_HEADER_BYTES, Offer};
 use super::{Channel, EndpointId, Envelope, MessageId, Platform, RequestId, SendBuffer, Worker};
 use crate::list::List;
 use crate::mpool::Element;
+use crate::transport::Gather;
 use crate::{Error, View, Violation};
 
 /// An active message, wherever its bytes are.
@@ -242,7 +243,7 @@ impl<P: Platform> Worker<P> {
         id.ok_or(Error::OutOfMemory)
     }
 
-    /// `bytes` last until the transport's next poll, tick or arm.
+    /// `bytes` last until the transport's next glance, poll, tick or arm.
     #[inline(always)]
     pub(super) fn on_active(
         &mut self,
@@ -254,10 +255,19 @@ impl<P: Platform> Worker<P> {
         if header_len > bytes.len().min(MAX_HEADER_BYTES) {
             return Err(Violation::BadLength);
         }
-        let (header, payload) = bytes.split_at(header_len);
+        self.leave_in_place(peer, id, bytes.split_at(header_len).into());
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn leave_in_place(
+        &mut self,
+        peer: EndpointId,
+        id: u16,
+        [header, payload]: Gather<'static>,
+    ) {
         let envelope = Envelope { peer, tag: id.into(), len: payload.len() };
         self.actives.in_place = Some(Arrival { envelope, header, payload });
-        Ok(())
     }
 
     pub(super) fn on_active_offer(

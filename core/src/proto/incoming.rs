@@ -1,45 +1,51 @@
 //! Charging each frame that arrives to its sender's credit, and handing it to its protocol.
 
 use super::endpoint::Assembly;
+use super::request::{Phase, State};
 use super::wire::{Frame, Offer};
 use super::{Channel, EndpointId, Envelope, Platform, Worker};
 use crate::transport::{Header, Link};
 use crate::{Error, View, Violation};
 
 impl<P: Platform> Worker<P> {
-    /// `payload` lasts until the transport's next glance, poll, tick or arm.
+    /// Returns whether the frame met the oldest receive, and another is posted behind that. `payload`
+    /// lasts until the transport's next glance, poll, tick or arm.
+    ///
+    /// An expected message and a bare active one take a shortcut if their sender has plenty of credit.
     #[inline(always)]
-    pub(super) fn on_frame(&mut self, link: Link, [first, word]: Header, payload: View<'static>) {
-        if self.on_common_frame(link, [first, word], payload).is_none() {
-            self.on_any_frame(link, first, word, payload);
-        }
-    }
-
-    /// A shortcut for an expected message or a bare active one, from a sender with plenty of credit.
-    /// For any other frame it changes nothing.
-    #[inline(always)]
-    fn on_common_frame(
-        &mut self,
-        link: Link,
-        header: Header,
-        payload: View<'static>,
-    ) -> Option<()> {
-        let endpoint = self.endpoints.at(link)?;
-        (endpoint.is_alive() && matches!(endpoint.assembly, Assembly::None)).then_some(())?;
-        let (peer, len, [first, word]) = (endpoint.id, payload.len(), header);
-        let left = endpoint.ledger.plenty_after(len, self.credits.low_mark)?;
-        let before = core::mem::replace(&mut endpoint.ledger.allowed, left);
-        let is_taken = if first == (Frame::Tag { channel: Channel::USER, len, tag: 0 }).header()[0]
+    pub(super) fn on_frame(&mut self, link: Link, header: Header, payload: View<'static>) -> bool {
+        let (len, [first, word]) = (payload.len(), header);
+        if let Some(endpoint) = self.endpoints.table.at_mut(link)
+            && endpoint.is_alive()
+            && matches!(endpoint.assembly, Assembly::None)
+            && let Some(left) = endpoint.ledger.plenty_after(len, self.credits.low_mark)
         {
-            self.on_expected_tag(peer, word, payload)
-        } else {
-            first == (Frame::Active { header_len: 0, id: 0 }).header()[0]
-                && self.on_active(peer, word as u16, 0, payload).is_ok()
-        };
-        if !is_taken {
-            self.endpoints.at(link)?.ledger.allowed = before;
+            let (peer, posted) = (endpoint.id, &mut self.mailboxes.of(Channel::USER).posted);
+            if first == (Frame::Tag { channel: Channel::USER, len, tag: 0 }).header()[0] {
+                if let Some(request) = posted.first_for(&mut self.requests.table, word, peer)
+                    && let Some(room) = request.cursor.room_for(len)
+                {
+                    endpoint.ledger.allowed = left;
+                    request.set_envelope(Envelope { peer, tag: word, len });
+                    (request.state, request.phase) = (State::Idle, Phase::Succeeded);
+                    let is_plain = request.flags.is_empty();
+                    let index = posted.remove_first(&mut self.requests.table);
+                    self.requests.pending = self.requests.pending.wrapping_sub(1);
+                    // SAFETY: a posted receive has a cursor for writing, and the payload fits.
+                    unsafe { payload.copy_to_raw(room) };
+                    if !is_plain {
+                        self.announce(index);
+                    }
+                    return self.mailboxes.of(Channel::USER).posted.has_fresh();
+                }
+            } else if first == (Frame::Active { header_len: 0, id: 0 }).header()[0] {
+                endpoint.ledger.allowed = left;
+                self.leave_in_place(peer, word as u16, [View::EMPTY, payload]);
+                return false;
+            }
         }
-        is_taken.then_some(())
+        self.on_any_frame(link, first, word, payload);
+        false
     }
 
     /// The header comes as two words so that everything is passed in registers.

@@ -3,7 +3,7 @@
 use super::buffer::Cursor;
 use super::endpoint::Assembly;
 use super::message::Shelf;
-use super::request::{Flags, Phase, State};
+use super::request::{Flags, State};
 use super::wire::{Frame, Offer};
 use super::{
     Channel, EndpointId, Envelope, Filter, MessageId, Platform, RecvBuffer, RequestId, SendBuffer,
@@ -272,33 +272,6 @@ impl<P: Platform> Worker<P> {
         self.requests.at(index)?.meet(envelope);
         posted.remove(&mut self.requests.table, index);
         Some(index)
-    }
-
-    /// A shortcut to [`on_tag`](Self::on_tag) for a whole message that simply fits the oldest
-    /// receive of all. If this is not one, it changes nothing and returns `false`.
-    #[inline(always)]
-    pub(super) fn on_expected_tag(
-        &mut self,
-        peer: EndpointId,
-        tag: u64,
-        payload: View<'_>,
-    ) -> bool {
-        let posted = &mut self.mailboxes.of(Channel::USER).posted;
-        let Some(request) = posted.first_for(&mut self.requests.table, tag, peer) else {
-            return false;
-        };
-        let Some(room) = request.cursor.room_for(payload.len()) else { return false };
-        request.set_envelope(Envelope { peer, tag, len: payload.len() });
-        (request.state, request.phase) = (State::Idle, Phase::Succeeded);
-        let is_plain = request.flags.is_empty();
-        let index = posted.remove_first(&mut self.requests.table);
-        self.requests.pending = self.requests.pending.wrapping_sub(1);
-        // SAFETY: a posted receive has a cursor for writing, and the payload fits.
-        unsafe { payload.copy_to_raw(room) };
-        if !is_plain {
-            self.announce(index);
-        }
-        true
     }
 
     pub(super) fn on_tag(

@@ -166,20 +166,26 @@ impl<P: Platform> Worker<P> {
             .inspect_err(|_| _ = self.transport.close(link))
     }
 
-    /// Does a bounded amount of work: sends some of what is queued, and handles one event.
+    /// Does a bounded amount of work: sends some of what is queued, and handles one event, or a run
+    /// of messages that meet their receives in order.
     #[inline(always)]
     pub fn poll(&mut self) -> Progress {
         self.until_tick = self.until_tick.wrapping_sub(1);
         if self.until_tick != 0 && !self.has_chores && !self.actives.has_in_place() {
-            match self.transport.glance() {
-                Glance::Frame(link, header, payload) => {
-                    // SAFETY: the payload came from the transport's latest call.
-                    let payload = unsafe { in_place(payload) };
-                    self.on_frame(link, header, payload);
-                    return Progress::Busy;
+            let mut progress = Progress::Idle;
+            loop {
+                match self.transport.glance() {
+                    Glance::Frame(link, header, payload) => {
+                        // SAFETY: the payload came from the transport's latest call.
+                        let payload = unsafe { in_place(payload) };
+                        progress = Progress::Busy;
+                        if !self.on_frame(link, header, payload) {
+                            return progress;
+                        }
+                    }
+                    Glance::Unsure if progress == Progress::Idle => break,
+                    Glance::Unsure | Glance::Nothing => return progress,
                 }
-                Glance::Nothing => return Progress::Idle,
-                Glance::Unsure => {}
             }
         }
         // Only a flag comes back from the call, so the common results stay in registers.

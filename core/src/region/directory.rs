@@ -4,10 +4,12 @@
 //! to go, so afterwards no worker touches the memory. Only opening and revoking take the lock.
 
 use core::alloc::Layout;
-use core::ptr::NonNull;
-use core::{fmt, slice};
+use core::fmt;
+use core::ptr::{self, NonNull};
+// A `static` needs a `const` constructor, which loom's atomics lack.
+use core::sync::atomic::AtomicPtr;
 
-use spin::{Mutex, Once};
+use spin::Mutex;
 
 use super::atomic::load;
 use super::{Atomic, RegionKey, Rights, Ticket, Word, check_range};
@@ -59,7 +61,7 @@ struct Vacancies {
 
 /// The regions of a process or a firmware. It never gives its slots, of 64 bytes each, back.
 pub struct Directory {
-    segments: [Once<&'static [Slot]>; SEGMENTS],
+    segments: [AtomicPtr<Slot>; SEGMENTS],
     vacancies: Mutex<Vacancies>,
 }
 
@@ -76,7 +78,7 @@ impl Directory {
     /// stale in this one.
     pub const fn new(seed: u64) -> Self {
         Self {
-            segments: [const { Once::new() }; SEGMENTS],
+            segments: [const { AtomicPtr::new(ptr::null_mut()) }; SEGMENTS],
             vacancies: Mutex::new(Vacancies { free: NIL, used: 0, serial: seed }),
         }
     }
@@ -126,7 +128,10 @@ impl Directory {
     #[inline(always)]
     fn slot(&self, slot: u32) -> Option<&'static Slot> {
         let (segment, index) = locate(slot)?;
-        self.segments.get(segment as usize)?.get()?.get(index)
+        // ORDERING: pairs with the store in `grow`.
+        let slots = NonNull::new(self.segments.get(segment as usize)?.load(Acquire))?;
+        // SAFETY: `locate` gives an index within the segment, which `grow` has initialised for good.
+        Some(unsafe { slots.add(index).as_ref() })
     }
 
     fn occupy(&self, source: &impl ChunkSource) -> Result<(Ticket, &'static Slot), OutOfMemory> {
@@ -155,8 +160,9 @@ impl Directory {
                 slots.add(index).write(Slot { state, next_free, record: UnsafeCell::new(None) })
             };
         }
-        // SAFETY: the slots are initialised, and the chunk is never released.
-        segment.call_once(|| unsafe { slice::from_raw_parts(slots.as_ptr(), len) }).first()
+        // ORDERING: pairs with the load in `slot`. The lock keeps other writers out.
+        segment.store(slots.as_ptr(), Release);
+        self.slot(number)
     }
 
     /// Calls `access` with the address of `len` bytes at `offset` in a region, which stay valid for

@@ -73,6 +73,12 @@ impl<S: ChunkSource> Posted<S> {
         }
     }
 
+    /// Whether receives have been posted that no message has passed over.
+    #[inline(always)]
+    pub(in crate::proto) fn has_fresh(&self) -> bool {
+        !self.fresh.is_empty()
+    }
+
     /// The oldest receive of all, if it accepts the message and none is hashed.
     #[inline(always)]
     pub(in crate::proto) fn first_for<'r>(
