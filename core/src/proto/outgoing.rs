@@ -194,6 +194,10 @@ impl<P: Platform> Worker<P> {
         let id = request.id(index);
         self.bind(peer.index(), index, state);
         self.run_in_order(Queue::Sends, peer.index(), index);
+        // Only a completion can say how many bytes a stream took before it failed.
+        if state == State::Writing && self.requests.at(index).is_some_and(|it| it.result.is_err()) {
+            return Ok(Some(id));
+        }
         self.unless_ended(id)
     }
 

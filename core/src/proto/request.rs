@@ -146,7 +146,7 @@ bitflags::bitflags! {
         const CHILD = 8;
         /// The transport has its buffer under `key`.
         const EXPOSED = 16;
-        /// It moves no more bytes, for the reason in `result`.
+        /// It moves no more bytes, for the reason in `result`. One that is posted is a probe.
         const STOPPED = 32;
         /// It has been reported before the protocol was done with it.
         const GIVEN_UP = 64;
@@ -463,6 +463,16 @@ impl<P: Platform> Worker<P> {
         let index = self.requests.completed.head();
         let id = self.requests.table.at(index)?.id(index);
         Some((id, self.take(id)?))
+    }
+
+    /// Like [`next_completion`](Self::next_completion), but the completion is left to be
+    /// [taken](Self::take), and the request is no longer watched.
+    #[inline]
+    pub fn next_ended(&mut self) -> Option<RequestId> {
+        let index = self.requests.completed.pop(&mut self.requests.table, node)?;
+        let request = self.requests.at(index)?;
+        request.flags.remove(Flags::WATCHED);
+        Some(request.id(index))
     }
 
     /// Lets a request go on with nobody to learn of its end. Its handle is stale from now on, and

@@ -32,6 +32,9 @@ fn filter(peer: EndpointId) -> Filter {
 impl Request {
     /// Takes what fits of `bytes` into a running stream receive, and returns the rest.
     fn read_from<'a>(&mut self, bytes: View<'a>) -> View<'a> {
+        if self.result.is_err() {
+            return bytes;
+        }
         let (fitting, rest) = bytes.split_at(self.cursor.left());
         // SAFETY: a stream receive has a cursor for writing.
         unsafe { self.absorb(fitting) };
@@ -40,7 +43,9 @@ impl Request {
     }
 
     fn is_satisfied(&self) -> bool {
-        self.cursor.left() == 0 || (self.len != 0 && !self.flags.contains(Flags::WAITS_FOR_ALL))
+        self.cursor.left() == 0
+            || self.result.is_err()
+            || (self.len != 0 && !self.flags.contains(Flags::WAITS_FOR_ALL))
     }
 }
 
@@ -107,6 +112,19 @@ impl<P: Platform> Worker<P> {
             }
         }
         Ok(id)
+    }
+
+    /// Starts a request that ends when bytes from `peer` wait to be received.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv_stream`](Self::recv_stream).
+    pub fn start_stream_probe(&mut self, peer: EndpointId) -> Result<RequestId, Error> {
+        if peer == EndpointId::NONE {
+            return Err(Error::StaleHandle);
+        }
+        // It has no room, so the first bytes satisfy it and go on.
+        self.start_probe(filter(peer))
     }
 
     /// Whether bytes from `peer` wait to be received.

@@ -155,6 +155,26 @@ impl<P: Platform> Worker<P> {
         Ok(message.map(|message| message.envelope))
     }
 
+    /// Starts a request that ends when a message that `filter` accepts is waiting, or arrives and
+    /// meets no earlier receive. The message stays for any receive to match.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Self::recv).
+    pub fn start_probe(&mut self, filter: Filter) -> Result<RequestId, Error> {
+        let found = self.probe(filter)?;
+        let wanted = Envelope { peer: filter.peer, tag: filter.tag, len: 0 };
+        let (index, request) = self.requests.open_for(found.unwrap_or(wanted), Flags::STOPPED)?;
+        (request.mask, request.channel) = (filter.mask, filter.channel);
+        request.cursor.let_go();
+        let id = request.id(index);
+        match found {
+            Some(_) => self.finish(index),
+            None => self.mailboxes.of(filter.channel).posted.push(&mut self.requests.table, index),
+        }
+        Ok(id)
+    }
+
     /// Like [`probe`](Self::probe), but the message is set aside for
     /// [`recv_claimed`](Self::recv_claimed) or [`discard`](Self::discard).
     ///
@@ -267,11 +287,18 @@ impl<P: Platform> Worker<P> {
     /// Takes the posted receive that a message meets, and gives it the envelope.
     #[inline]
     fn match_posted(&mut self, channel: Channel, envelope: Envelope) -> Option<u32> {
-        let posted = &mut self.mailboxes.of(channel).posted;
-        let index = posted.find(&mut self.requests.table, envelope.tag, envelope.peer);
-        self.requests.at(index)?.meet(envelope);
-        posted.remove(&mut self.requests.table, index);
-        Some(index)
+        loop {
+            let posted = &mut self.mailboxes.of(channel).posted;
+            let index = posted.find(&mut self.requests.table, envelope.tag, envelope.peer);
+            let request = self.requests.at(index)?;
+            request.meet(envelope);
+            let is_probe = request.is_stopped();
+            posted.remove(&mut self.requests.table, index);
+            if !is_probe {
+                return Some(index);
+            }
+            self.end(index, Ok(()));
+        }
     }
 
     pub(super) fn on_tag(

@@ -12,10 +12,10 @@ use super::EndpointId;
 use crate::memory::ChunkSource;
 
 /// A space of tags. A receive matches only messages that were sent on its own channel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Channel(Space);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Space {
     User = 0,
     Collective = 1,
@@ -70,7 +70,7 @@ impl<S: ChunkSource> Mailboxes<S> {
 }
 
 /// Which tagged messages a receive or a probe accepts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Filter {
     pub(super) tag: u64,
     pub(super) mask: u64,
@@ -109,8 +109,9 @@ impl Filter {
         Self { channel, ..self }
     }
 
+    /// Whether it accepts a message on its channel with this tag and sender.
     #[inline(always)]
-    fn accepts(self, tag: u64, peer: EndpointId) -> bool {
+    pub fn accepts(self, tag: u64, peer: EndpointId) -> bool {
         (self.tag ^ tag) & self.mask == 0 && (self.peer == EndpointId::NONE || self.peer == peer)
     }
 
