@@ -1,5 +1,6 @@
 //! The suites over the mlx5 transport on the model NIC, and what only a NIC can do to a link.
 
+mod access;
 mod network;
 mod recovery;
 mod registration;

@@ -19,6 +19,15 @@ pub struct Keys {
     pub remote: u32,
 }
 
+impl Keys {
+    /// What [`Region::set_device`](crate::region::Region::set_device) takes, for memory that is
+    /// registered under these keys with the region's rights.
+    #[must_use]
+    pub const fn to_device_key(self) -> crate::transport::Key {
+        [self.remote as u64, 0]
+    }
+}
+
 /// Where a port is on its fabric. What does not apply is zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

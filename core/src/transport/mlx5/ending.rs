@@ -12,7 +12,7 @@ use crate::Error;
 use crate::list::NIL;
 use crate::memory::ChunkSource;
 use crate::mlx5::{Fence, Payload, Request};
-use crate::transport::{Event, GetError, Link};
+use crate::transport::{Event, Link};
 
 /// How many goodbyes a failed DC link tries. Each has all the NIC's own retries.
 const GOODBYES: u8 = 3;
@@ -110,7 +110,8 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         let event = if is_unreported {
             Some(Event::Failed(link, entry.cause))
         } else if let Some(loan) = self.loans.pop(&mut entry.fetches) {
-            self.end_fetch(loan, Err(GetError::Unavailable))
+            let cause = entry.cause;
+            self.end_transfer(loan, Err(cause))
         } else if entry.state == State::Closing {
             self.do_duties(link)?;
             // Its initiator is taken only once it has drained.

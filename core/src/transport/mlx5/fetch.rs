@@ -6,20 +6,24 @@ use core::ptr::{self, NonNull};
 
 use bellwire_hal::Board;
 
-use super::links::State;
-use super::loans::{Loan, Purpose};
+use super::links::{Need, State};
+use super::loans::{Kind, Loan, Purpose, Transfer};
 use super::{Control, Keys, Mlx5};
-use crate::View;
 use crate::memory::ChunkSource;
-use crate::mlx5::{Remote, Request, Sge};
+use crate::mlx5::{Payload, Remote, Request, Sge};
 use crate::rcache::Access;
 use crate::transport::{Event, GetError, Key, Link};
+use crate::{Error, View};
 
-/// The most that one read brings. Frames wait behind it, and a port may take no more than 1 GiB.
-const READ_BYTES: usize = 8 << 20;
+/// The most that one request moves. Frames wait behind it, and a port may take no more than 1 GiB.
+const PIECE_BYTES: usize = 8 << 20;
 
 fn pointer(loan: &Loan) -> Option<NonNull<u8>> {
     NonNull::new(ptr::with_exposed_provenance_mut(loan.range.start))
+}
+
+fn is_read(loan: &Loan) -> bool {
+    matches!(loan.purpose, Purpose::Transfer(Transfer { kind: Kind::Fetch | Kind::Get, .. }))
 }
 
 impl<C: Control, S: ChunkSource> Mlx5<C, S> {
@@ -29,7 +33,7 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     ///
     /// The buffer is valid memory.
     #[inline(never)]
-    unsafe fn lend(
+    pub(super) unsafe fn lend(
         &mut self,
         link: Link,
         buffer: NonNull<[u8]>,
@@ -39,6 +43,7 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         let (start, len) = (buffer.as_ptr().expose_provenance(), buffer.len());
         let access = match purpose {
             Purpose::Exposure => Access::REMOTE_READ,
+            Purpose::Transfer(Transfer { kind: Kind::Put, .. }) => Access::empty(),
             _ => Access::LOCAL_WRITE,
         };
         let index = self.loans.take()?;
@@ -56,13 +61,18 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     }
 
     #[inline(never)]
-    fn take_back(&mut self, index: u32) -> Option<Purpose> {
+    pub(super) fn take_back(&mut self, index: u32) -> Option<Purpose> {
         let loan = self.loans.put(index)?;
         if let Some(entry) = self.links.tagged(loan.tag) {
             entry.loans = entry.loans.wrapping_sub(1);
         }
-        // The lease is this cache's.
-        let _ = self.cache.release(loan.lease?);
+        if let Some(lease) = loan.lease {
+            // The lease is this cache's.
+            let _ = self.cache.release(lease);
+        }
+        if index < self.loans.buffers {
+            self.links.supply(Need::Buffer, true);
+        }
         Some(loan.purpose)
     }
 
@@ -107,41 +117,46 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         buffer: NonNull<[u8]>,
         token: u32,
     ) -> Option<()> {
-        let from = Remote { address, rkey: word as u32 };
+        let fetch =
+            Transfer { kind: Kind::Fetch, remote: Remote { address, rkey: word as u32 }, token };
         // SAFETY: the buffer is writable.
-        let (index, _) = unsafe { self.lend(link, buffer, Purpose::Fetch { from, token }) }?;
+        let (index, _) = unsafe { self.lend(link, buffer, Purpose::Transfer(fetch)) }?;
         self.loans.push(&mut self.links.at(link)?.fetches, index);
         self.post_fetches(link);
         Some(())
     }
 
-    /// Posts the next read of each fetch that is waiting, as far as there is room.
+    /// Posts the next piece of each transfer that is waiting, as far as there is room.
     pub(super) fn post_fetches(&mut self, link: Link) -> Option<()> {
         loop {
             let waiting = &mut self.links.at(link)?.fetches;
             let Some(index) = self.loans.pop(waiting) else { return Some(()) };
-            if self.post_read(link, index).is_none() {
+            if self.post_piece(link, index).is_none() {
                 self.loans.push(&mut self.links.at(link)?.fetches, index);
                 return None;
             }
         }
     }
 
-    fn post_read(&mut self, link: Link, index: u32) -> Option<()> {
+    pub(super) fn post_piece(&mut self, link: Link, index: u32) -> Option<()> {
         let loan = self.loans.at(index)?;
-        let Purpose::Fetch { from, .. } = loan.purpose else { return None };
-        let (len, lkey) = (loan.range.len().min(READ_BYTES), loan.lease.as_ref()?.key().local);
-        // SAFETY: the buffer is ours until its fetch is reported, which is after the request has
+        let Purpose::Transfer(Transfer { kind, remote, .. }) = loan.purpose else { return None };
+        let (len, lkey) = (loan.range.len().min(PIECE_BYTES), loan.lease.as_ref()?.key().local);
+        // SAFETY: the buffer is ours until its transfer is reported, which is after the request has
         // completed or its lane has been reset.
-        let into = unsafe { Sge::from_raw(loan.range.start as u64, len, lkey) }?;
-        self.post(link, Request::read(from, &[into]), index)
+        let list = [unsafe { Sge::from_raw(loan.range.start as u64, len, lkey) }?];
+        let request = match kind {
+            Kind::Put => Request::write(remote, Payload::gather(&list)),
+            _ => Request::read(remote, &list),
+        };
+        self.post(link, request, index)
     }
 
     /// Stores the reply to a read that came in its completion, if it is as long as the read.
     #[cold]
     pub(super) fn land_scattered(&mut self, index: u32, reply: &[u8]) -> Option<()> {
         let loan = self.loans.at(index).filter(|loan| loan.range.len() == reply.len())?;
-        let start = pointer(loan).filter(|_| matches!(loan.purpose, Purpose::Fetch { .. }))?;
+        let start = pointer(loan).filter(|_| is_read(loan))?;
         // SAFETY: a fetch's buffer is ours to write, and the reply is a copy of the same length.
         unsafe {
             View::new(reply).copy_to_raw(start.as_ptr());
@@ -150,26 +165,39 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         Some(())
     }
 
-    /// Counts a read that has succeeded, and returns whether it was the fetch's last.
-    pub(super) fn advance_fetch(&mut self, index: u32) -> bool {
+    /// Counts a request that has succeeded, and returns whether it was its transfer's last.
+    pub(super) fn advance_transfer(&mut self, index: u32) -> bool {
         let Some(loan) = self.loans.at(index) else { return true };
-        let len = loan.range.len().min(READ_BYTES);
-        if let (Some(start), Purpose::Fetch { from, .. }) = (pointer(loan), &mut loan.purpose) {
+        let len = loan.range.len().min(PIECE_BYTES);
+        if let Some(start) = pointer(loan).filter(|_| is_read(loan)) {
             // SAFETY: the range is part of the buffer, which nothing else uses.
             unsafe { self.board.invalidate(start, len) };
-            from.address = from.address.wrapping_add(len as u64);
+        }
+        if let Purpose::Transfer(Transfer { remote, .. }) = &mut loan.purpose {
+            remote.address = remote.address.wrapping_add(len as u64);
         }
         loan.range.start = loan.range.start.wrapping_add(len);
         loan.range.is_empty()
     }
 
-    /// Ends a fetch that is on no list.
-    pub(super) fn end_fetch(
+    /// Ends a transfer that is on no list.
+    #[inline(never)]
+    pub(super) fn end_transfer(
         &mut self,
         index: u32,
-        result: Result<(), GetError>,
+        result: Result<(), Error>,
     ) -> Option<Event<'static>> {
-        let Purpose::Fetch { token, .. } = self.take_back(index)? else { return None };
-        Some(Event::Got(token, result))
+        let Purpose::Transfer(Transfer { kind, token, .. }) = self.take_back(index)? else {
+            return None;
+        };
+        let result = match kind {
+            Kind::Fetch => {
+                return Some(Event::Got(token, result.map_err(|_| GetError::Unavailable)));
+            }
+            Kind::Get | Kind::Put => result.map(|()| 0),
+            Kind::Atomic { is_wide } => result.and_then(|()| self.reply(index, is_wide)),
+            Kind::Refused => Err(Error::StaleKey),
+        };
+        Some(Event::Accessed(token, result))
     }
 }

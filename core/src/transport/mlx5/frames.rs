@@ -16,12 +16,12 @@ const OVERHEAD_BYTES: usize = 20;
 /// The longest payload whose RC request is one block.
 const SHORT_BYTES: usize = 64 - OVERHEAD_BYTES - HEADER_BYTES;
 /// The longest payload that is copied into its request, which may also have an address.
-const INLINE_BYTES: usize = WQE_BYTES - 48 - OVERHEAD_BYTES - HEADER_BYTES;
+pub(super) const INLINE_BYTES: usize = WQE_BYTES - 48 - OVERHEAD_BYTES - HEADER_BYTES;
 
 impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     /// Sends a frame in one block, if it is short, the link is RC and nothing is in the way.
     #[inline(always)]
-    pub(super) fn send_short(&mut self, link: Link, header: Header, payload: Gather<'_>) -> bool {
+    pub(super) fn post_short(&mut self, link: Link, header: Header, payload: Gather<'_>) -> bool {
         if gathered_len(payload) <= SHORT_BYTES
             && let Some(entry) = self.links.at(link)
             && let Some(credit) = entry.credit.checked_sub(1)
@@ -45,11 +45,9 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     pub(super) fn send_any(
         &mut self,
         link: Link,
-        header: (u64, u64),
-        first: View<'_>,
-        second: View<'_>,
+        header: Header,
+        payload: Gather<'_>,
     ) -> Result<(), Full> {
-        let (header, payload) = (Header::from(header), [first, second]);
         let entry = self.links.at(link).ok_or(Full)?;
         // A grant goes first, since the peer's link opens with one.
         let is_clear = entry.credit != 0 && !entry.duties.contains(Duties::CREDIT);
@@ -83,20 +81,30 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         )
     }
 
-    /// The payload is within the link's limit.
-    #[inline(never)]
-    fn send_buffered(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Option<()> {
+    /// The loan of a send buffer. If there is none for the link, it will be served when there may be.
+    pub(super) fn take_buffer(&mut self, link: Link) -> Option<u32> {
         // A peer that has stopped receiving must not hold every buffer.
         let lane = self.lanes.at(self.links.at(link)?.lane);
         if lane.is_some_and(|lane| lane.buffers >= self.loans.buffers.div_ceil(2)) {
             return None;
         }
-        let Some(loan) = self.loans.take_buffer() else {
+        let loan = self.loans.take_buffer();
+        if loan.is_none() {
             self.links.wait(link, Need::Buffer);
-            return None;
-        };
+        }
+        loan
+    }
+
+    pub(super) fn send_offset(&self, loan: u32) -> usize {
+        self.offset(self.receive_buffers.wrapping_add(loan))
+    }
+
+    /// The payload is within the link's limit.
+    #[inline(never)]
+    fn send_buffered(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Option<()> {
+        let loan = self.take_buffer(link)?;
         let len = gathered_len(payload).wrapping_add(HEADER_BYTES);
-        let offset = self.offset(self.receive_buffers.wrapping_add(loan));
+        let offset = self.send_offset(loan);
         let sent = self.buffers.sge(offset, len).ok().and_then(|sge| {
             self.buffers.write(offset, &wire::encode(header)).ok()?;
             // SAFETY: `sge` checked that the range is in the buffers, and the loan makes it ours.

@@ -5,7 +5,7 @@
 
 use super::index::Index;
 use super::links::{Need, State};
-use super::loans::Purpose;
+use super::loans::{Kind, Purpose};
 use super::{Control, Mlx5, SetupError};
 use crate::array::Array;
 use crate::list::{List, NIL, Node};
@@ -258,12 +258,12 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     fn return_loan(&mut self, index: u32, has_succeeded: bool) -> Option<Event<'static>> {
         let lane = self.lanes.at(index)?;
         let (link, loan) = (lane.owner, self.loans.pop(&mut lane.loans)?);
+        lane.buffers = lane.buffers.wrapping_sub(u32::from(loan < self.loans.buffers));
         if let Purpose::Frame = self.loans.at(loan)?.purpose {
-            lane.buffers = lane.buffers.wrapping_sub(1);
             self.loans.put(loan);
             self.links.supply(Need::Buffer, true);
-        } else if has_succeeded && self.advance_fetch(loan) {
-            return self.end_fetch(loan, Ok(()));
+        } else if has_succeeded && self.advance_transfer(loan) {
+            return self.end_transfer(loan, Ok(()));
         } else {
             self.loans.push(&mut self.links.at(link)?.fetches, loan);
         }
@@ -286,6 +286,14 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         let Some(link) = self.lanes.at(index).map(|lane| lane.owner) else { return };
         self.queue_errors = self.queue_errors.wrapping_add(1);
         self.last_failure = Some(failure);
+        if failure.syndrome == Syndrome::RemoteAccess
+            && let Some(loan) =
+                self.lanes.at(index).and_then(|lane| self.loans.at(lane.loans.head()))
+            && let Purpose::Transfer(transfer) = &mut loan.purpose
+            && transfer.kind != Kind::Fetch
+        {
+            transfer.kind = Kind::Refused;
+        }
         self.fail(link, cause(failure.syndrome));
         self.reset_lane(index);
         if index == DOOR {

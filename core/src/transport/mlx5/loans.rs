@@ -14,10 +14,30 @@ pub(super) enum Purpose {
     /// The frame buffer with the loan's index is being sent.
     Frame,
     Exposure,
-    Fetch {
-        from: Remote,
-        token: u32,
+    Transfer(Transfer),
+}
+
+/// A request to a peer's memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Transfer {
+    pub(super) kind: Kind,
+    /// Where the next byte is.
+    pub(super) remote: Remote,
+    pub(super) token: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// A read of an exposed buffer.
+    Fetch,
+    Get,
+    Put,
+    /// Its reply lands in the frame buffer with the loan's index.
+    Atomic {
+        is_wide: bool,
     },
+    /// A get, put or atomic whose key the peer's NIC has refused.
+    Refused,
 }
 
 #[derive(Debug)]
@@ -25,7 +45,7 @@ pub(super) struct Loan {
     pub(super) purpose: Purpose,
     /// The tag of the link that a user's buffer is for.
     pub(super) tag: u32,
-    /// The addresses of a user's buffer, less what has been fetched.
+    /// The addresses of a user's buffer, less what has been moved.
     pub(super) range: Range<usize>,
     pub(super) lease: Option<Lease<Keys>>,
     /// Its request, while it is on a lane's list.

@@ -7,6 +7,7 @@
 //! A [`Control`] makes the queues. Handshakes travel as datagrams, so it need not carry messages.
 //! `docs/mlx5.md` has the formats and the limits. None of this has run on an adapter.
 
+mod access;
 mod config;
 mod control;
 mod ending;
@@ -31,9 +32,9 @@ use self::lanes::{DOOR, Lanes};
 use self::links::{Duties, Links, State};
 use self::loans::Loans;
 use self::wire::Address;
-use super::{Event, Full, Gather, GetError, Header, Key, Link, Transport};
+use super::{AccessError, Event, Full, Gather, GetError, Glance, Header, Key, Link, Transport};
 use crate::memory::ChunkSource;
-use crate::mlx5::{CompletionQueue, Failure, QueueKind, Region, SharedReceiveQueue, Wake};
+use crate::mlx5::{CompletionQueue, Failure, QueueKind, Region, Remote, SharedReceiveQueue, Wake};
 use crate::rcache::{Access, Cache};
 use crate::{Error, View};
 
@@ -165,7 +166,7 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
 }
 
 // SAFETY: a frame lies in the port's buffers, in the one slot that the receive queue keeps back, and
-// only `poll` completes another. A fetch is reported only after its last read has completed or its
+// only `poll` completes another. A transfer is reported only after its last request has completed or its
 // lane has been reset. Exposed buffers are registered for reading, and `close` asks to keep them.
 unsafe impl<C: Control, S: ChunkSource> Transport for Mlx5<C, S> {
     type Address = [u8];
@@ -182,13 +183,18 @@ unsafe impl<C: Control, S: ChunkSource> Transport for Mlx5<C, S> {
         Ok(link)
     }
 
-    #[inline(always)]
     fn send(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Result<(), Full> {
-        if self.send_short(link, header, payload) {
-            return Ok(());
-        }
-        // Arrays would go through memory, and be stored there for short frames too.
-        self.send_any(link, header.into(), payload[0], payload[1])
+        self.send_any(link, header, payload)
+    }
+
+    #[inline(always)]
+    fn send_short(&mut self, link: Link, header: Header, payload: View<'_>) -> bool {
+        self.post_short(link, header, [payload, View::EMPTY])
+    }
+
+    #[inline(always)]
+    fn glance(&mut self) -> Glance<'_> {
+        if self.is_idle() { Glance::Nothing } else { Glance::Unsure }
     }
 
     #[inline(always)]
@@ -232,6 +238,18 @@ unsafe impl<C: Control, S: ChunkSource> Transport for Mlx5<C, S> {
 
     fn withdraw(&mut self, _: Link, key: Key) {
         self.end_exposure(key);
+    }
+
+    unsafe fn access(
+        &mut self,
+        link: Link,
+        [rkey, _]: Key,
+        address: u64,
+        access: super::Access,
+        token: u32,
+    ) -> Result<(), AccessError> {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { self.begin_access(link, Remote { address, rkey: rkey as u32 }, access, token) }
     }
 
     unsafe fn get(
