@@ -8,14 +8,14 @@ use crate::datatype::{DatatypeError, Pack, Unpack};
 
 /// Packs into or unpacks from `len` bytes, for the datatype at the first pointer. Returns how many
 /// it moved.
-type Convert = unsafe fn(*mut u8, usize, *mut u8, usize) -> Result<usize, DatatypeError>;
+pub(super) type Convert = unsafe fn(*mut u8, usize, *mut u8, usize) -> Result<usize, DatatypeError>;
 
 #[derive(Clone, Copy, Debug)]
-struct Buffer {
+pub(super) struct Buffer {
     /// The first byte, or the datatype if there is a `convert`.
-    start: *mut u8,
-    len: usize,
-    convert: Option<Convert>,
+    pub(super) start: *mut u8,
+    pub(super) len: usize,
+    pub(super) convert: Option<Convert>,
 }
 
 // SAFETY: the memory or the datatype is lent to an operation, on whichever thread that runs.
@@ -81,7 +81,7 @@ impl SendBuffer {
 
 /// What an operation writes.
 #[derive(Debug)]
-pub struct RecvBuffer(Buffer);
+pub struct RecvBuffer(pub(super) Buffer);
 
 impl RecvBuffer {
     /// Bytes that are lent for one operation. They need not be initialised.

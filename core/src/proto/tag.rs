@@ -1,6 +1,6 @@
 //! Tagged messages.
 
-use super::buffer::Cursor;
+use super::buffer::{Buffer, Convert, Cursor};
 use super::endpoint::Assembly;
 use super::message::Shelf;
 use super::request::{Flags, State};
@@ -44,7 +44,9 @@ impl<P: Platform> Worker<P> {
         tag: u64,
         buffer: SendBuffer,
     ) -> Result<Option<RequestId>, Error> {
-        if buffer.bytes().is_some_and(|bytes| self.try_send_on(channel, peer, tag, bytes)) {
+        if let Some(bytes) = buffer.bytes()
+            && self.try_send_on(channel, peer, tag, bytes)
+        {
             return Ok(None);
         }
         self.queue_send((State::Tagged, channel), peer, tag, &[], buffer)
@@ -110,9 +112,11 @@ impl<P: Platform> Worker<P> {
         {
             return self.post(filter, buffer);
         }
-        // Only a word comes back from the call, so the common result stays in registers.
+        // The call takes and returns only words, so that nothing above goes through memory.
         let mut result = Err(Error::OutOfMemory);
-        match self.recv_in_full(filter, buffer, &mut result) {
+        let Filter { tag, mask, peer, channel } = filter;
+        let Buffer { start, len, convert } = buffer.0;
+        match self.recv_in_full((tag, mask), (peer, channel), start, (len, convert), &mut result) {
             RequestId::NONE => result.and(Err(Error::OutOfMemory)),
             id => Ok(id),
         }
@@ -121,10 +125,14 @@ impl<P: Platform> Worker<P> {
     #[inline(never)]
     fn recv_in_full(
         &mut self,
-        filter: Filter,
-        buffer: RecvBuffer,
+        (tag, mask): (u64, u64),
+        (peer, channel): (EndpointId, Channel),
+        start: *mut u8,
+        (len, convert): (usize, Option<Convert>),
         result: &mut Result<(), Error>,
     ) -> RequestId {
+        let filter = Filter { tag, mask, peer, channel };
+        let buffer = RecvBuffer(Buffer { start, len, convert });
         let unexpected = &mut self.mailboxes.of(filter.channel).unexpected;
         let started = match unexpected.find(&mut self.messages.table, filter) {
             Some(message) => self.recv_stored(message, buffer),

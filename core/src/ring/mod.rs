@@ -7,6 +7,7 @@
 //! Whatever the other side writes, a ring stays inside its region.
 
 pub mod mpsc;
+pub(crate) mod prefetch;
 mod region;
 mod slot;
 pub mod spsc;

@@ -64,6 +64,11 @@ pub(super) struct Slot(Place);
 
 impl Slot {
     #[inline(always)]
+    pub(super) fn address(&self) -> *const u8 {
+        self.0.for_reading(0)
+    }
+
+    #[inline(always)]
     pub(super) fn stamp(&self) -> &AtomicU32 {
         // SAFETY: the word is in the slot's line, and only ever used as an atomic.
         unsafe { self.0.word(0) }

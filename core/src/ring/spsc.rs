@@ -22,7 +22,9 @@
 //! always in one piece. Both ends work out where a payload lies from the lengths before it.
 
 use core::marker::PhantomData;
+use core::num::NonZeroUsize;
 
+use super::prefetch::{self, Intent};
 use super::slot::{LINE_BYTES, Slot, Slots, whole_lines};
 use super::{APART_BYTES, Corrupt, Frame, Header, INLINE_BYTES, PushError, Region, ShapeError};
 use crate::View;
@@ -32,6 +34,12 @@ use crate::view::{Gather, gathered_len};
 
 /// The most slots that a consumer takes before it frees them.
 const BATCH_SLOTS: u32 = 64;
+
+/// How far ahead each end asks for lines. The consumer keeps closer, since a line that it asks for
+/// before the producer has written it must go back and forth again.
+const WRITE_AHEAD_SLOTS: u32 = 16;
+const WRITE_AHEAD_BYTES: u32 = 2048;
+const READ_AHEAD_SLOTS: u32 = 4;
 
 /// The size of a ring. Both ends must agree on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -207,6 +215,7 @@ impl<'a> Producer<'a> {
             }
             // SAFETY: the slot is before the limit, so the consumer has freed it.
             unsafe { slot.write(header, payload, None) };
+            self.publish(&slot);
         } else {
             if len > self.ring.payload_bytes as usize {
                 return Err(PushError::TooLong);
@@ -217,9 +226,11 @@ impl<'a> Producer<'a> {
             }
             // SAFETY: the slot and the bytes are before the limit, and `len` was checked.
             unsafe { slot.write(header, payload, Some(self.ring.spill(self.next.bytes))) };
+            self.publish(&slot);
+            let ahead = self.ring.spill(self.next.bytes.wrapping_add(bytes.max(WRITE_AHEAD_BYTES)));
+            prefetch::lines(ahead.for_reading(0), bytes as usize, Intent::Write);
             self.next.bytes = self.next.bytes.wrapping_add(bytes);
         }
-        self.publish(&slot);
         Ok(())
     }
 
@@ -241,6 +252,14 @@ impl<'a> Producer<'a> {
         self.next.slots = self.next.slots.wrapping_add(1);
         // ORDERING: pairs with the load in `Consumer::is_ready`, and follows the frame.
         slot.stamp().store(self.next.slots, Release);
+        let ahead = self.ring.slots.at(self.next.slots.wrapping_add(WRITE_AHEAD_SLOTS));
+        prefetch::line(ahead.address(), Intent::Write);
+    }
+
+    /// The address of the line that the next frame will go in.
+    #[inline(always)]
+    pub(crate) fn next_line(&self) -> Option<NonZeroUsize> {
+        NonZeroUsize::new(self.ring.slots.at(self.next.slots).address().addr())
     }
 
     /// Whether the longest frame would fit.
@@ -362,6 +381,8 @@ impl<'a> Consumer<'a> {
     #[inline(always)]
     pub(crate) fn pass(&mut self, len: usize) {
         self.next.slots = self.next.slots.wrapping_add(1);
+        let ahead = self.ring.slots.at(self.next.slots.wrapping_add(READ_AHEAD_SLOTS));
+        prefetch::line(ahead.address(), Intent::Read);
         if len > INLINE_BYTES {
             self.next.bytes = self.next.bytes.wrapping_add(whole_lines(len as u32));
             if self.next.bytes.wrapping_sub(self.freed.bytes) >= self.ring.circle_bytes / 4 {

@@ -54,7 +54,7 @@ impl Default for Geometry {
             shared_slots: 256,
             lanes: 16,
             lane_slots: 1024,
-            lane_buffer_bytes: 256 << 10,
+            lane_buffer_bytes: 512 << 10,
             exposures: 4096,
             has_barrier: false,
         }

@@ -19,7 +19,8 @@ mod pull;
 mod sleep;
 mod wire;
 
-use core::ptr::NonNull;
+use core::num::NonZeroUsize;
+use core::ptr::{self, NonNull};
 
 pub use inbox::{Geometry, Inbox, InboxError};
 pub use os::{CopyError, Identity, News, Os};
@@ -31,7 +32,8 @@ use self::wire::Control;
 use super::{Event, Full, Gather, GetError, Glance, Header, Key, Link, Transport};
 use crate::list::NIL;
 use crate::memory::{ChunkSource, OutOfMemory};
-use crate::ring::{Corrupt, Frame, mpsc};
+use crate::ring::prefetch::{self, Intent};
+use crate::ring::{Corrupt, Frame, INLINE_BYTES, mpsc};
 use crate::{Error, View, Violation};
 
 /// The shared-memory transport.
@@ -42,6 +44,8 @@ pub struct Shm<O, S: ChunkSource> {
     hot: u32,
     /// The lane that was read last.
     last: u32,
+    /// Where our next frame to the hot lane's peer goes, if we have waited since its last one.
+    reply_line: Option<NonZeroUsize>,
     /// Whether a ring may be due to be freed, or a nap to be ended.
     is_unsettled: bool,
     /// Rotates lanes, the shared ring and chores, so that none can starve the others.
@@ -69,6 +73,7 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
         Ok(Self {
             hot: NIL,
             last: NIL,
+            reply_line: None,
             is_unsettled: false,
             turn: 0,
             lanes: lanes::Lanes::new(source.clone(), inbox.geometry().lanes)?,
@@ -280,12 +285,27 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
 
     #[inline(always)]
     fn glance(&mut self) -> Glance<'_> {
-        let Some(lane) = self.lanes.get(self.hot).filter(|lane| lane.consumer.is_ready()) else {
-            return if self.is_stirring() { Glance::Unsure } else { Glance::Nothing };
+        let lane = match self.lanes.get(self.hot) {
+            Some(lane) if lane.consumer.is_ready() => lane,
+            hot => {
+                if let Some(lane) = hot {
+                    self.reply_line = self.peers.outbox(lane.link).and_then(|it| it.next_line());
+                }
+                return if self.is_stirring() { Glance::Unsure } else { Glance::Nothing };
+            }
         };
         // SAFETY: a frame is ready, and the lane is freed only by the next poll, tick or arm.
         match unsafe { lane.consumer.peek() } {
             Ok(Frame { header, payload }) if !Control::is_control(header) => {
+                // A short frame that we were waiting for is likely to get a short reply, and the
+                // peer is polling the line for that. Taking it now overlaps the hand-over with our
+                // work. A longer reply would give the peer time to take it back.
+                if let Some(line) = self.reply_line {
+                    self.reply_line = None;
+                    if payload.len() <= INLINE_BYTES {
+                        prefetch::line(ptr::without_provenance(line.get()), Intent::Write);
+                    }
+                }
                 let link = lane.link;
                 lane.consumer.pass(payload.len());
                 if lane.consumer.is_batch_complete() {

@@ -1,5 +1,7 @@
 //! Writing to one peer's inbox.
 
+use core::num::NonZeroUsize;
+
 use super::inbox::{Cell, Inbox};
 use super::wire::{Control, Grant};
 use super::{Identity, Os, sleep};
@@ -105,6 +107,11 @@ impl Outbox {
         self.is_unfenced = self.inbox.geometry().has_barrier && os.is_reached_by_barriers();
         let push = |lane: &mut spsc::Producer<'_>| lane.push_gather(header, payload).is_ok();
         self.send_on_lane(os, link, push, || fence(SeqCst)).then_some(()).ok_or(Full)
+    }
+
+    #[inline(always)]
+    pub(super) fn next_line(&self) -> Option<NonZeroUsize> {
+        self.lane.as_ref()?.next_line()
     }
 
     /// Whether another `send` may succeed.

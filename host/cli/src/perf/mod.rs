@@ -136,7 +136,9 @@ fn serve(mut pair: Pair) -> Result<()> {
 /// Runs one case on either side. Only the leader's `seconds` and figures count.
 fn run(pair: &mut Pair, test: Test, size: usize, seconds: Duration) -> Result<Row> {
     let stream_ns = match test {
-        Test::TagRate | Test::TagBw => Some(pair.measure(&mut TagStream::new(size), seconds)?),
+        Test::TagRate | Test::TagBw => {
+            Some(pair.measure(&mut TagStream::new(size, pair.link.is_leader), seconds)?)
+        }
         Test::AmRate => Some(pair.measure(&mut ActiveStream::new(size), seconds)?),
         Test::TagLat | Test::AmLat => None,
     };

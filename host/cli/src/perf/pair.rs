@@ -33,7 +33,7 @@ pub(super) struct Link {
 }
 
 pub(super) struct Pair {
-    link: Link,
+    pub(super) link: Link,
     step: u64,
     /// The follower lives until its input ends, and the thread until the follower does.
     follower: Option<(ChildStdin, JoinHandle<()>)>,

@@ -20,16 +20,15 @@ fn window(size: usize) -> usize {
     (WINDOW_BYTES / size.max(1)).clamp(1, WINDOW)
 }
 
-/// A buffer, which is here unless an operation has it.
+/// A buffer to send from, which is here unless a send has it.
 struct Slot {
     buffer: Vec<u8>,
     sending: Option<Request<Vec<u8>>>,
-    receiving: Option<RecvRequest<u8>>,
 }
 
 impl Slot {
     fn new(size: usize) -> Self {
-        Self { buffer: vec![0xa5; size], sending: None, receiving: None }
+        Self { buffer: vec![0xa5; size], sending: None }
     }
 
     fn several(count: usize, size: usize) -> Vec<Self> {
@@ -39,7 +38,9 @@ impl Slot {
     /// Waits for the last send.
     #[inline(always)]
     fn reclaim(&mut self, worker: &mut Worker) -> Result<()> {
-        if let Some(request) = self.sending.take_if(|_| true) {
+        if self.sending.is_some()
+            && let Some(request) = self.sending.take()
+        {
             let result;
             (result, self.buffer) = worker.wait(request);
             result?;
@@ -68,34 +69,22 @@ impl Slot {
         }
         Ok(())
     }
+}
 
-    #[inline(always)]
-    fn post(&mut self, link: &mut Link, tag: u64) -> Result<()> {
-        ensure!(self.receiving.is_none(), "a buffer was reused before its receive was finished");
-        self.receiving = Some(link.worker.start_recv(tag, mem::take(&mut self.buffer)));
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn finish(&mut self, link: &mut Link, tag: u64, serial: u64, thorough: bool) -> Result<()> {
-        let Some(request) = self.receiving.take() else { bail!("no receive was posted") };
-        let envelope;
-        (envelope, self.buffer) = link.worker.wait(request);
-        let envelope = envelope?;
-        ensure!(
-            envelope.len == self.buffer.len() && envelope.tag == tag,
-            "message {serial} has the wrong envelope"
-        );
-        stamp::check(View::new(&self.buffer), serial, thorough)
-    }
-
-    /// Ends whatever is under way. A receive that has met no message is cancelled.
-    fn settle(&mut self, link: &mut Link) -> Result<()> {
-        if let Some(request) = &self.receiving {
-            ensure!(link.worker.cancel(request), "a message came after the last step");
-        }
-        self.reclaim(&mut link.worker)
-    }
+/// Waits for a receive, checks its message, and returns its buffer.
+#[inline(always)]
+fn finish(
+    worker: &mut Worker,
+    request: RecvRequest<u8>,
+    (tag, serial): (u64, u64),
+    thorough: bool,
+) -> Result<Vec<u8>> {
+    let (envelope, buffer) = worker.wait(request);
+    let envelope = envelope?;
+    let is_right = envelope.len == buffer.len() && envelope.tag == tag;
+    ensure!(is_right, "message {serial} has the wrong envelope");
+    stamp::check(View::new(&buffer), serial, thorough)?;
+    Ok(buffer)
 }
 
 /// Takes an active message, in place if it is short and into `buffer` if not, and checks it.
@@ -116,13 +105,13 @@ fn recv_active(worker: &mut Worker, buffer: &mut [u8], serial: u64, thorough: bo
 
 /// `tag_lat`.
 pub(super) struct PingPong {
-    incoming: Slot,
+    incoming: Vec<u8>,
     outgoing: Slot,
 }
 
 impl PingPong {
     pub(super) fn new(size: usize) -> Self {
-        Self { incoming: Slot::new(size), outgoing: Slot::new(size) }
+        Self { incoming: vec![0xa5; size], outgoing: Slot::new(size) }
     }
 }
 
@@ -133,76 +122,98 @@ impl Workload for PingPong {
 
     #[inline]
     fn step(&mut self, link: &mut Link, step: u64, thorough: bool) -> Result<()> {
-        self.incoming.post(link, DATA)?;
+        let request = link.worker.start_recv(DATA, mem::take(&mut self.incoming));
         if link.is_leader {
             self.outgoing.send(link, DATA, 2 * step, thorough)?;
-            self.incoming.finish(link, DATA, 2 * step + 1, thorough)
-        } else {
-            self.incoming.finish(link, DATA, 2 * step, thorough)?;
-            self.outgoing.send(link, DATA, 2 * step + 1, thorough)
         }
+        let serial = 2 * step + u64::from(link.is_leader);
+        self.incoming = finish(&mut link.worker, request, (DATA, serial), thorough)?;
+        if !link.is_leader {
+            self.outgoing.send(link, DATA, 2 * step + 1, thorough)?;
+        }
+        Ok(())
     }
 
     fn finish(&mut self, link: &mut Link, _: u64) -> Result<()> {
-        self.outgoing.settle(link)
+        self.outgoing.reclaim(&mut link.worker)
     }
+}
+
+/// The buffers of one window: the sender's, or the receiver's before and after they are posted.
+struct Window {
+    slots: Vec<Slot>,
+    rooms: Vec<Vec<u8>>,
+    posted: Vec<RecvRequest<u8>>,
+    credit: Slot,
 }
 
 /// `tag_rate` and `tag_bw`. The receiver opens the next window before it reads this one, so the
 /// stream need not pause, and every message finds its receive posted.
 pub(super) struct TagStream {
-    windows: [Vec<Slot>; 2],
-    credits: [Slot; 2],
+    windows: [Window; 2],
+    messages: usize,
 }
 
 impl TagStream {
-    pub(super) fn new(size: usize) -> Self {
-        Self {
-            windows: [(); 2].map(|()| Slot::several(window(size), size)),
-            credits: [(); 2].map(|()| Slot::new(8)),
-        }
+    pub(super) fn new(size: usize, is_leader: bool) -> Self {
+        let messages = window(size);
+        let (slots, rooms) = if is_leader { (messages, 0) } else { (0, messages) };
+        let windows = [(); 2].map(|()| Window {
+            slots: Slot::several(slots, size),
+            rooms: vec![vec![0xa5; size]; rooms],
+            posted: Vec::with_capacity(rooms),
+            credit: Slot::new(8),
+        });
+        Self { windows, messages }
     }
 
     fn open_window(&mut self, link: &mut Link, step: u64) -> Result<()> {
-        self.windows[step as usize % 2].iter_mut().try_for_each(|slot| slot.post(link, DATA))?;
-        self.credits[step as usize % 2].send(link, CREDIT, step, false)
+        let Window { rooms, posted, credit, .. } = &mut self.windows[step as usize % 2];
+        posted.extend(rooms.drain(..).map(|room| link.worker.start_recv(DATA, room)));
+        credit.send(link, CREDIT, step, false)
     }
 
-    fn await_window(&mut self, link: &mut Link, step: u64) -> Result<()> {
-        self.credits[0].post(link, CREDIT)?;
-        self.credits[0].finish(link, CREDIT, step, false)
+    fn await_window(link: &mut Link, step: u64) -> Result<()> {
+        let mut credit = [0; 8];
+        let envelope = link.worker.recv(CREDIT, &mut credit)?;
+        ensure!(envelope.len == credit.len(), "credit {step} has the wrong envelope");
+        stamp::check(View::new(&credit), step, false)
     }
 }
 
 impl Workload for TagStream {
     fn messages(&self) -> usize {
-        self.windows[0].len()
+        self.messages
     }
 
     fn step(&mut self, link: &mut Link, step: u64, thorough: bool) -> Result<()> {
-        let serials = step * self.messages() as u64..;
+        let serials = step * self.messages as u64..;
         if link.is_leader {
-            self.await_window(link, step)?;
-            let mut slots = self.windows[step as usize % 2].iter_mut().zip(serials);
+            Self::await_window(link, step)?;
+            let mut slots = self.windows[step as usize % 2].slots.iter_mut().zip(serials);
             return slots.try_for_each(|(slot, serial)| slot.send(link, DATA, serial, thorough));
         }
         if step == 1 {
             self.open_window(link, step)?;
         }
         self.open_window(link, step + 1)?;
-        let mut slots = self.windows[step as usize % 2].iter_mut().zip(serials);
-        slots.try_for_each(|(slot, serial)| slot.finish(link, DATA, serial, thorough))
+        let Window { rooms, posted, .. } = &mut self.windows[step as usize % 2];
+        for (request, serial) in posted.drain(..).zip(serials) {
+            rooms.push(finish(&mut link.worker, request, (DATA, serial), thorough)?);
+        }
+        Ok(())
     }
 
     fn finish(&mut self, link: &mut Link, last_step: u64) -> Result<()> {
         if link.is_leader {
-            self.await_window(link, last_step + 1)?;
+            Self::await_window(link, last_step + 1)?;
         }
-        self.windows
-            .iter_mut()
-            .flatten()
-            .chain(&mut self.credits)
-            .try_for_each(|slot| slot.settle(link))
+        for Window { slots, posted, credit, .. } in &mut self.windows {
+            let is_unmet = posted.iter().all(|request| link.worker.cancel(request));
+            ensure!(is_unmet, "a message came after the last step");
+            slots.iter_mut().chain([credit]).try_for_each(|slot| slot.reclaim(&mut link.worker))?;
+        }
+        Ok(())
     }
 }
 
@@ -235,7 +246,7 @@ impl Workload for ActiveCalls {
     }
 
     fn finish(&mut self, link: &mut Link, _: u64) -> Result<()> {
-        self.outgoing.settle(link)
+        self.outgoing.reclaim(&mut link.worker)
     }
 }
 
@@ -283,6 +294,6 @@ impl Workload for ActiveStream {
             .iter_mut()
             .flatten()
             .chain([&mut self.reply])
-            .try_for_each(|slot| slot.settle(link))
+            .try_for_each(|slot| slot.reclaim(&mut link.worker))
     }
 }
