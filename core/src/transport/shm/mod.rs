@@ -368,7 +368,7 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
         buffer: NonNull<[u8]>,
         token: u32,
     ) -> Result<(), GetError> {
-        let can_get = self.can_get(link);
+        let can_get = self.can_get(link) || self.os.is_mapped(key[0]);
         let peer = self.peers.get_mut(link).filter(|_| can_get).ok_or(GetError::Unavailable)?;
         self.pulls.start(link, key, buffer, token).ok_or(GetError::Unavailable)?;
         peer.pulls = peer.pulls.wrapping_add(1);

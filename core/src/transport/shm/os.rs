@@ -74,7 +74,7 @@ pub enum News {
 pub enum CopyError {
     /// The system does not allow it, and will not be asked again for this peer.
     Denied,
-    /// The peer has died or hung up.
+    /// The peer has died or hung up, or we could not map the memory that it shares.
     Gone,
     /// Part of one of the two ranges cannot be accessed.
     BadBuffer,
@@ -130,6 +130,18 @@ pub unsafe trait Os {
     /// Whether `read` and `write` are worth trying on this link, in either direction.
     fn can_copy(&self, link: Link) -> bool {
         let _ = link;
+        false
+    }
+
+    /// An address with which the peer can `read` or `write` these bytes of ours, if it can. For
+    /// memory that the peer maps, that need not be ours, nor need the link allow other copies.
+    fn address_for(&mut self, link: Link, bytes: View<'_>) -> Option<u64> {
+        self.can_copy(link).then(|| bytes.as_ptr().expose_provenance() as u64)
+    }
+
+    /// Whether an address from a peer is for memory that we map, whatever `can_copy` says.
+    fn is_mapped(&self, address: u64) -> bool {
+        let _ = address;
         false
     }
 
