@@ -9,7 +9,7 @@
 
 use core::hint::black_box;
 
-#[allow(warnings, clippy::all, reason = "generated")]
+#[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks, reason = "generated")]
 mod calls {
     use super::{Opaque, any, keep};
     include!(concat!(env!("OUT_DIR"), "/calls.rs"));
