@@ -78,7 +78,8 @@ impl<R: Registrar, S: ChunkSource, Q: Deref<Target = Invalidations>> Cache<R, S,
         len: usize,
         access: Access,
     ) -> Result<Lease<R::Key>, Error<R::Error>> {
-        if !self.invalidations.is_pending()
+        if self.regions.registrar.is_up_to_date()
+            && !self.invalidations.is_pending()
             && let Some(leased) = self.regions.find(start, len, access)
         {
             return Ok(self.lease(leased));
@@ -94,15 +95,16 @@ impl<R: Registrar, S: ChunkSource, Q: Deref<Target = Invalidations>> Cache<R, S,
         len: usize,
         access: Access,
     ) -> Result<Leased<R>, Error<R::Error>> {
+        let is_up_to_date = self.regions.registrar.is_up_to_date();
         self.apply_invalidations();
-        if let Some(leased) = self.regions.find(start, len, access) {
+        if is_up_to_date && let Some(leased) = self.regions.find(start, len, access) {
             return Ok(leased);
         }
         let in_page = self.regions.config.page_bytes.wrapping_sub(1);
         let last = len.checked_sub(1).and_then(|span| start.checked_add(span));
         let end = last.and_then(|last| (last | in_page).checked_add(1)).ok_or(Error::BadRange)?;
         count(&mut self.regions.counters.misses);
-        self.regions.create(start & !in_page..end, access)
+        self.regions.create(start & !in_page..end, access, is_up_to_date)
     }
 
     #[inline(always)]

@@ -78,6 +78,9 @@ pub enum Error<E> {
     /// The chunk source is empty, and nothing idle is left to evict.
     #[error("out of memory for the cache's tables")]
     OutOfMemory,
+    /// On a host, the cache came through a `fork`. Make a new one.
+    #[error("the cache belongs to the parent of this forked process")]
+    Forked,
 }
 
 /// Why a cache could not be made or preloaded.

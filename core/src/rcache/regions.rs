@@ -131,12 +131,17 @@ impl<R: Registrar, S: ChunkSource> Regions<R, S> {
         &mut self,
         pages: Range<usize>,
         access: Access,
+        may_cache: bool,
     ) -> Result<Leased<R>, Error<R::Error>> {
         let (needed_bytes, max_bytes) = (pages.len(), self.config.max_bytes);
         if needed_bytes > max_bytes {
             return Err(Error::TooLarge { needed_bytes, max_bytes });
         }
-        if !self.config.caching || self.preloaded_in(pages.clone()).is_some() {
+        let is_cached = may_cache
+            && self.config.caching
+            && self.preloaded_in(pages.clone()).is_none()
+            && self.registrar.watch(pages.clone());
+        if !is_cached {
             return self.register(pages, access, false);
         }
         let (mut union, mut rights) = (pages.clone(), access);

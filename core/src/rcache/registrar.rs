@@ -42,6 +42,20 @@ pub trait Registrar {
 
     /// Undoes one successful [`register`](Self::register). The memory may be unmapped by now.
     fn deregister(&mut self, range: Range<usize>, key: Self::Key);
+
+    /// Sees to it that any change to `pages` from now on is reported to the cache's
+    /// [`Invalidations`](super::Invalidations). If it cannot, their registration ends with its lease.
+    #[inline(always)]
+    fn watch(&mut self, _pages: Range<usize>) -> bool {
+        true
+    }
+
+    /// Whether every change so far has been reported. The cache asks before it looks anything up.
+    /// While the answer is no, each request gets a registration of its own.
+    #[inline(always)]
+    fn is_up_to_date(&self) -> bool {
+        true
+    }
 }
 
 /// A device's reason not to register memory.
