@@ -37,6 +37,7 @@ fn unusual() -> Settings {
         .shm_shared_slots(4096)
         .shm_idle_time(Duration::new(61, 1))
         .fallback(false)
+        .memory_monitor(false)
         .net_devices(["lo", "::1"])
         .tcp_advertise(["127.0.0.9", "::1"].map(|ip| ip.parse().unwrap()))
         .tcp_ports(7000..=7099)

@@ -147,6 +147,9 @@ settings! {
         /// How long a sender may be idle before its private ring is taken back.
         shm_idle_time: Duration = Duration::from_millis(20), Time(Duration::from_micros(1)..=HOUR);
 
+        /// Whether userfaultfd watches ordinary memory, so that its registrations can be cached.
+        memory_monitor: bool = true, Switch;
+
         /// The network devices, or their addresses, at which workers take TCP connections.
         net_devices: Vec<String> = Vec::new(), Devices,
             |names: impl IntoIterator<Item = impl Into<String>>| {
