@@ -1,4 +1,23 @@
-//! Bellwire's messaging engine and its lock-free blocks.
+//! Bellwire's messaging engine and its lock-free blocks, without `std` or `alloc`.
+//!
+//! Programs that have an operating system use the `bellwire` crate, which is built on this one.
+//! Firmware starts from [`proto::Worker`], with a [`memory::Arena`] and a [transport].
+//!
+//! | module | job |
+//! |---|---|
+//! | [`proto`] | the worker: tagged and active messages, streams, one-sided operations |
+//! | [`transport`] | what the worker sends through: loopback, shared memory, mlx5 |
+//! | [`mlx5`] | a ConnectX NIC's work requests, completions and queues |
+//! | [`ring`] | single- and multi-producer rings, for shared memory and interrupts |
+//! | [`mpool`] | a pool of aligned buffers, with lock-free return from any thread |
+//! | [`arbiter`] | fair turns between queues of waiting work |
+//! | [`timer`] | a wheel that takes the time as an argument |
+//! | [`rcache`] | a cache of a device's memory registrations |
+//! | [`region`] | memory that peers may reach, and its keys |
+//! | [`datatype`] | messages that do not lie in one piece |
+//! | [`memory`] | where all of these get their memory |
+//!
+//! Each module uses only those below it, can be used without those above, and opens with an example.
 
 #![no_std]
 #![cfg_attr(

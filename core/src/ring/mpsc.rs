@@ -30,6 +30,8 @@
 //! happens in one cache line.
 //!
 //! The order cannot overflow: every frame in it holds a slot, and so does the producer that appends.
+//! Positions have 32 bits, so a producer must not stay stopped inside a push while the others send
+//! 2³² frames, less at most one ring.
 
 use core::marker::PhantomData;
 use core::num::NonZeroU32;

@@ -252,7 +252,7 @@ pub unsafe trait Transport {
     }
 
     /// Starts to fill `buffer` from the start of the one behind `key`, which came from the peer and
-    /// may be wrong. [`Event::Got`] reports the end.
+    /// may be wrong. A key is fetched at most once. [`Event::Got`] reports the end.
     ///
     /// # Errors
     ///
