@@ -18,7 +18,7 @@ pub struct Context(Arc<Native<Shared>>);
 
 #[derive(Debug)]
 pub(crate) struct Shared {
-    id: u64,
+    pub(crate) id: u64,
     machine: u64,
     workers: AtomicU32,
     pub(crate) policy: Arc<Policy>,

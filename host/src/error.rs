@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{AddressError, Cause, Envelope, Listener, SettingsError, os};
+use crate::{AddressError, Cause, Envelope, KeyError, Listener, SettingsError, os};
 
 /// Why a call failed.
 #[derive(Debug, thiserror::Error)]
@@ -17,6 +17,9 @@ pub enum Error {
     /// The bytes are not an address that this release can use.
     #[error(transparent)]
     Address(#[from] AddressError),
+    /// The bytes are not a region's key that this release can use.
+    #[error(transparent)]
+    Key(#[from] KeyError),
     /// The address is sound, but nothing leads there.
     #[error("cannot reach the peer: {0}")]
     Unreachable(String),

@@ -22,6 +22,9 @@
 //! | send and receive by tag | [`send`](Worker::send), [`recv`](Worker::recv), [`probe`](Worker::probe), [`Filter`] |
 //! | overlap operations | [`start_send`](Worker::start_send), [`start_recv`](Worker::start_recv), [`wait`](Worker::wait) |
 //! | serve calls as they come | [`send_active`](Worker::send_active), [`recv_active`](Worker::recv_active), [`Active`] |
+//! | open memory to peers | [`Context::allocate`], [`Context::register`], [`Context::lend`], [`Region`] |
+//! | use a peer's memory | [`unpack`](Worker::unpack), [`put`](Worker::put), [`get`](Worker::get), [`fetch`](Worker::fetch), [`flush`](Worker::flush) |
+//! | move long messages fastest | [`Context::buffer`] |
 //! | sleep in your own event loop | [`arm`](Worker::arm), [`Waker`] |
 //! | learn that a peer is gone | [`next_failure`](Worker::next_failure), [`Filter::sent_by`] |
 //! | connect by socket address | [`listen`](Worker::listen), [`dial`](Worker::dial), [`Listener`] |
@@ -30,6 +33,7 @@
 
 mod active;
 mod address;
+mod buffer;
 mod choice;
 mod context;
 mod error;
@@ -38,6 +42,8 @@ mod links;
 mod listener;
 mod orphans;
 mod os;
+mod region;
+mod remote;
 mod report;
 mod request;
 mod settings;
@@ -54,13 +60,17 @@ mod worker;
 pub use active::Active;
 pub use address::{Address, AddressError, PeerId};
 pub use bellwire_core::proto::{
-    EndpointId as Endpoint, Envelope, Filter, Kept, Stats as EngineStats,
+    EndpointId as Endpoint, Envelope, Filter, Kept, Path, Signal, Stats as EngineStats,
 };
+pub use bellwire_core::region::{Atomic, AtomicOp, KeyError, Rights, Word};
 pub use bellwire_core::{Error as Cause, Refusal, View, Violation};
+pub use buffer::Buffer;
 pub use context::Context;
 pub use error::{Error, Result};
 pub use explain::Explanation;
 pub use listener::{Incoming, Listener, Outgoing};
+pub use region::{Access, Allocated, Key, Region, Registered};
+pub use remote::Remote;
 pub use report::{BulkPath, Stats, TransportInfo, transports};
 pub use request::{Outcome, Payload, Plain, RecvRequest, Request};
 pub use settings::{ByteSize, ParseError, Setting, Settings, SettingsError, TransportKind};

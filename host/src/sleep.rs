@@ -21,6 +21,8 @@ const CROWDED_YIELD_NS: u64 = 10_000;
 /// For how long waits then go straight to sleep. It doubles each time that they find the core
 /// crowded again.
 const CROWDED_NS: std::ops::RangeInclusive<u64> = 100_000..=100_000_000;
+/// How long a wait for something that wakes nobody sleeps at a time.
+const NAP_NS: std::ops::RangeInclusive<u64> = 20_000..=1_000_000;
 
 /// Wakes a worker from any thread.
 #[derive(Clone, Debug)]
@@ -104,6 +106,8 @@ struct Wait {
     idle_since_ns: Option<u64>,
     /// Whether it ends at the first event or wake-up.
     is_wakeable: bool,
+    /// Whether it is for something that wakes nobody.
+    is_watching: bool,
 }
 
 impl Wait {
@@ -111,7 +115,8 @@ impl Wait {
     fn new(timeout: Option<Duration>, is_wakeable: bool) -> Self {
         let deadline =
             |timeout: Duration| Monotonic.now_ns().checked_add(timeout.as_nanos().try_into().ok()?);
-        Self { deadline_ns: timeout.and_then(deadline), idle_since_ns: None, is_wakeable }
+        let deadline_ns = timeout.and_then(deadline);
+        Self { deadline_ns, idle_since_ns: None, is_wakeable, is_watching: false }
     }
 }
 
@@ -188,9 +193,27 @@ impl Worker {
     pub(crate) fn block_with<const IS_HOT: bool, T>(
         &mut self,
         timeout: Option<Duration>,
+        ready: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<T> {
+        self.block_in::<IS_HOT, T>(Wait::new(timeout, false), ready)
+    }
+
+    /// [`block_on`](Self::block_on) for a change in memory, which wakes nobody.
+    #[inline(always)]
+    pub(crate) fn watch<T>(
+        &mut self,
+        timeout: Option<Duration>,
+        ready: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Option<T> {
+        self.block_in::<false, T>(Wait { is_watching: true, ..Wait::new(timeout, false) }, ready)
+    }
+
+    #[inline(always)]
+    fn block_in<const IS_HOT: bool, T>(
+        &mut self,
+        mut wait: Wait,
         mut ready: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
-        let mut wait = Wait::new(timeout, false);
         let mut polls = 0u32;
         loop {
             if let Some(value) = ready(self) {
@@ -198,7 +221,7 @@ impl Worker {
             }
             if if IS_HOT { self.step_inline() } else { self.step() } {
                 wait.idle_since_ns = None;
-                if timeout.is_none() {
+                if wait.deadline_ns.is_none() {
                     continue;
                 }
             }
@@ -224,7 +247,10 @@ impl Worker {
             && self.arm_for_work()
             && !(wait.is_wakeable && self.sleeper.waker.is_woken.load(Relaxed))
         {
-            os::wait_readable(&*self, wait.deadline_ns.map(|deadline_ns| deadline_ns - now_ns));
+            let left_ns = wait.deadline_ns.map(|deadline_ns| deadline_ns - now_ns);
+            let nap_ns =
+                wait.is_watching.then(|| (idle_ns / 8).clamp(*NAP_NS.start(), *NAP_NS.end()));
+            os::wait_readable(&*self, left_ns.into_iter().chain(nap_ns).min());
         }
         true
     }

@@ -12,11 +12,12 @@ use crate::context::Shared;
 use crate::links::Links;
 use crate::orphans::Orphanage;
 use crate::os::{Monotonic, Native, Pages};
+use crate::remote::Initiator;
 use crate::shm::Port;
 use crate::sleep::Sleeper;
 use crate::tcp::{Desk, Tcp};
 use crate::transports::{Destination, Engine, Transports};
-use crate::{Address, Cause, Endpoint, Error, PeerId, Result, os};
+use crate::{Address, Cause, Endpoint, Error, PeerId, Result, os, region};
 
 /// How many events one call to `progress` handles.
 pub(crate) const PROGRESS_BUDGET: usize = 64;
@@ -34,6 +35,7 @@ pub struct Worker {
     pub(crate) orphanage: Orphanage,
     pub(crate) sleeper: Native<Sleeper>,
     pub(crate) pages: Pages,
+    pub(crate) initiator: Native<Initiator>,
     failures: VecDeque<(Endpoint, Cause)>,
     links: Links,
 }
@@ -62,10 +64,12 @@ impl Worker {
         config.credit_bytes = settings.credit_bytes;
         config.unexpected_limit = settings.unexpected_limit;
         config.seed = u32::from_ne_bytes(os::random().map_err(Error::system("draw random bytes"))?);
-        let engine = Engine::new(pages.clone(), Monotonic, transports, config);
+        let mut engine = Engine::new(pages.clone(), Monotonic, transports, config);
+        engine.serve(region::directory(context.id));
+        let initiator = Native::new(Initiator::new(context.shm.clone()));
         let orphanage = Orphanage::open(sleeper.bell());
         let sleeper = Native::new(sleeper);
-        Ok(Self { engine, orphanage, sleeper, pages, failures: VecDeque::new(), links })
+        Ok(Self { engine, orphanage, sleeper, pages, initiator, failures: VecDeque::new(), links })
     }
 
     /// What peers need to connect to this worker.

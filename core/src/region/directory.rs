@@ -35,6 +35,22 @@ struct Record {
     ticket: Ticket,
     bytes: NonNull<[u8]>,
     rights: Rights,
+    is_open: Lease,
+}
+
+/// A word that another owner of the memory keeps other than zero until it takes the memory back.
+#[derive(Clone, Copy, Debug)]
+struct Lease(Option<NonNull<core::sync::atomic::AtomicU32>>);
+
+impl Lease {
+    /// # Safety
+    ///
+    /// Its region has not been dropped.
+    #[inline(always)]
+    unsafe fn holds(self) -> bool {
+        // SAFETY: `open_while` requires the word to be valid until then.
+        self.0.is_none_or(|word| unsafe { word.as_ref() }.load(Relaxed) != 0)
+    }
 }
 
 /// A line each, so that workers that serve different regions share nothing.
@@ -115,14 +131,36 @@ impl Directory {
         bytes: NonNull<[u8]>,
         rights: Rights,
     ) -> Result<Region, OutOfMemory> {
-        let (ticket, slot) = self.occupy(source)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.open_while(source, bytes, rights, None) }
+    }
+
+    /// Like [`open`](Self::open). If the bytes are another owner's, the region is stale as soon as
+    /// that clears `is_open`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`lend`](Self::lend).
+    ///
+    /// # Safety
+    ///
+    /// As for `open`, and the word is valid for as long as the bytes.
+    pub unsafe fn open_while(
+        &'static self,
+        source: &impl ChunkSource,
+        bytes: NonNull<[u8]>,
+        rights: Rights,
+        is_open: Option<NonNull<core::sync::atomic::AtomicU32>>,
+    ) -> Result<Region, OutOfMemory> {
+        let ((ticket, slot), is_open) = (self.occupy(source)?, Lease(is_open));
+        let new = Record { ticket, bytes, rights, is_open };
         // SAFETY: the slot is ours, and closed since before its last pin went.
-        slot.record.with_mut(|record| unsafe { *record = Some(Record { ticket, bytes, rights }) });
+        slot.record.with_mut(|record| unsafe { *record = Some(new) });
         // ORDERING: pairs with the addition in `pin`, and follows the record.
         slot.state.fetch_or(OPEN, Release);
         let address = bytes.cast::<u8>().as_ptr().expose_provenance() as u64;
         let key = RegionKey::new(ticket, address, bytes.len(), rights);
-        Ok(Region { directory: self, start: bytes.cast(), key })
+        Ok(Region { directory: self, start: bytes.cast(), is_open, key })
     }
 
     #[inline(always)]
@@ -181,7 +219,10 @@ impl Directory {
         let is_open = slot.state.fetch_add(1, Acquire) & OPEN != 0;
         // SAFETY: this pin found the slot open, so the record stays until it goes.
         let record = is_open.then(|| slot.record.with(|record| unsafe { *record })).flatten();
-        let result = match record.filter(|record| record.ticket == ticket) {
+        // SAFETY: the pin holds up the region's drop.
+        let is_live =
+            |record: &Record| record.ticket == ticket && unsafe { record.is_open.holds() };
+        let result = match record.filter(is_live) {
             None => Err(Error::StaleKey),
             Some(record) if !record.rights.contains(right) => Err(Error::AccessDenied),
             Some(Record { bytes, .. }) => check_range(bytes.len(), offset, len)
@@ -219,6 +260,7 @@ impl fmt::Debug for Directory {
 pub struct Region {
     directory: &'static Directory,
     start: NonNull<u8>,
+    is_open: Lease,
     key: RegionKey,
 }
 
@@ -253,11 +295,29 @@ impl Region {
         unsafe { View::from_raw(self.start.as_ptr(), self.key.len()) }
     }
 
+    /// Its first byte.
+    pub const fn as_ptr(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// Fills `buffer` from `offset`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfBounds`], or [`Error::StaleKey`] if another owner has taken the memory back.
+    #[inline]
+    pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<(), Error> {
+        let address = self.address(offset, buffer.len())?;
+        // SAFETY: the range is inside the region, and `buffer` has its length.
+        unsafe { View::from_raw(address, buffer.len()).publish_to(buffer.as_mut_ptr()) };
+        Ok(())
+    }
+
     /// Copies `bytes` to `offset`.
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfBounds`].
+    /// As for [`read`](Self::read).
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         let address = self.address(offset, bytes.len())?;
@@ -270,7 +330,7 @@ impl Region {
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfBounds`] or [`Error::Misaligned`].
+    /// As for [`read`](Self::read), or [`Error::Misaligned`].
     #[inline]
     pub fn load<W: Word>(&self, offset: usize) -> Result<W, Error> {
         // SAFETY: the word is inside the region.
@@ -293,6 +353,8 @@ impl Region {
 
     #[inline(always)]
     fn address(&self, offset: usize, len: usize) -> Result<*mut u8, Error> {
+        // SAFETY: the region is borrowed.
+        unsafe { self.is_open.holds() }.then_some(()).ok_or(Error::StaleKey)?;
         check_range(self.key.len(), offset, len).map(|()| self.start.as_ptr().wrapping_add(offset))
     }
 }

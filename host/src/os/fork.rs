@@ -115,6 +115,13 @@ impl<T> Native<T> {
     pub(crate) fn is_inherited(&self) -> bool {
         self.origin.is_inherited()
     }
+
+    /// The value, in the process that made it.
+    pub(crate) fn into_inner(self) -> Option<T> {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: this is its last use.
+        (!this.is_inherited()).then(|| unsafe { ManuallyDrop::take(&mut this.value) })
+    }
 }
 
 impl<T> Deref for Native<T> {

@@ -9,13 +9,13 @@ mod socket;
 mod tcp;
 
 pub(crate) use fork::{Native, Origin, stir, stirs, stirs_with_reasons, watch_for_forks};
-pub(crate) use memory::{Mapping, Pages, create_segment};
+pub(crate) use memory::{Mapping, Pages, create_segment, discard, page_bytes};
 pub(crate) use network::{Interface, interfaces, machine};
 pub(crate) use process::{
     barrier, descriptor_limit, open_pidfd, read_process, register_for_barriers, spawn,
     write_process,
 };
-pub(crate) use signal::{Alarm, Bell, Epoll, Interest, Monotonic, any_has_ended, wait_readable};
+pub(crate) use signal::{Alarm, Bell, Epoll, Interest, Monotonic, has_ended, wait_readable};
 pub(crate) use socket::{Listener, Received, Socket, SocketName};
 pub(crate) use tcp::{Acceptor, Stop, Stream};
 

@@ -141,8 +141,9 @@ pub(crate) fn wait_readable(fd: impl AsFd, timeout_ns: Option<u64>) {
     let _ = event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout_ns.map(timespec).as_ref());
 }
 
-/// Whether one of these sockets has been hung up on, or one of these processes has ended.
-pub(crate) fn any_has_ended<const N: usize>(fds: [BorrowedFd<'_>; N]) -> bool {
-    let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+/// Whether a process has ended, or has hung up on `socket`.
+pub(crate) fn has_ended(pidfd: BorrowedFd<'_>, socket: Option<BorrowedFd<'_>>) -> bool {
+    let second = socket.map_or((pidfd, PollFlags::IN), |socket| (socket, PollFlags::RDHUP));
+    let mut fds = [(pidfd, PollFlags::IN), second].map(|(fd, on)| PollFd::from_borrowed_fd(fd, on));
     rustix::io::retry_on_intr(|| event::poll(&mut fds, Some(&timespec(0)))) != Ok(0)
 }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use bellwire_core::transport::shm::{CopyError, Inbox};
 use bellwire_core::{Refusal, View};
 
-use super::handshake::Enclosure;
+use super::handshake::{Enclosure, Message};
+use super::heap::MAX_SEGMENTS;
 use crate::os::{self, Bell, Mapping, Socket};
 
 #[derive(Debug)]
@@ -19,8 +20,14 @@ pub(super) struct Contact {
     /// can do the same with ours and wants to.
     pid: Option<libc::pid_t>,
     socket: Arc<Socket>,
+    /// A bit for each segment of our heap that the peer has been sent.
+    shared: u32,
+    /// The segments of the peer's heap that it has named, by number.
+    pub(super) segments: Vec<Option<Mapping>>,
     _mapping: Mapping,
 }
+
+static_assertions::const_assert!(MAX_SEGMENTS <= u32::BITS as usize);
 
 impl Contact {
     /// Maps the peer's inbox.
@@ -44,10 +51,17 @@ impl Contact {
         let pidfd = fds.next().map(Arc::new);
         let pid =
             socket.peer().ok().and_then(|(pid, _)| pid).filter(|_| may_copy && pidfd.is_some());
-        Ok((
-            Self { bell: Bell(bell), pidfd, pid, socket: Arc::clone(socket), _mapping: mapping },
-            inbox,
-        ))
+        let (bell, socket, segments) = (Bell(bell), Arc::clone(socket), Vec::new());
+        Ok((Self { bell, pidfd, pid, socket, shared: 0, segments, _mapping: mapping }, inbox))
+    }
+
+    /// Sends the peer a segment of our heap unless it has it, and returns whether it has now.
+    pub(super) fn share(&mut self, number: usize, segment: &OwnedFd) -> bool {
+        let send =
+            || Message::Segment(number as u8).send_with(&self.socket, &[segment.as_fd()], false);
+        let has_it = self.shared & (1 << number) != 0 || send().is_ok();
+        self.shared |= u32::from(has_it) << number;
+        has_it
     }
 
     pub(super) fn has_pid(&self) -> bool {
@@ -57,7 +71,7 @@ impl Contact {
     /// The PID, while it is still the peer's: the pidfd tells of death, and the socket of `exec`.
     fn live_pid(&self) -> Result<libc::pid_t, CopyError> {
         let (pid, pidfd) = self.pid.zip(self.pidfd.as_ref()).ok_or(CopyError::Denied)?;
-        if os::any_has_ended([self.socket.as_fd(), pidfd.as_fd()]) {
+        if os::has_ended(pidfd.as_fd(), Some(self.socket.as_fd())) {
             Err(CopyError::Gone)
         } else {
             Ok(pid)

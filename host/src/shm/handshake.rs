@@ -20,6 +20,9 @@ const HELLO: u8 = 1;
 const WELCOME: u8 = 2;
 const REFUSE: u8 = 3;
 const BYE: u8 = 4;
+const SEGMENT: u8 = 5;
+const BORROW: u8 = 6;
+const LEND: u8 = 7;
 
 /// The reasons that a refusal carries, by number. Another version shows in the message itself.
 const REFUSALS: [Refusal; 4] =
@@ -41,6 +44,14 @@ pub(super) enum Message {
     Refuse(Refusal),
     /// The hang-up that follows is no accident.
     Bye,
+    /// Carries the segment of this number in the sender's heap. It precedes any frame that names it.
+    Segment(u8),
+    /// Asks for a region's memory, on a connection of its own.
+    Borrow {
+        secret: Secret,
+    },
+    /// Carries that memory, or nothing if there is no such region.
+    Lend,
 }
 
 #[derive(FromBytes, Immutable, IntoBytes)]
@@ -51,7 +62,7 @@ struct Fields {
     kind: u8,
     refusal: u8,
     may_copy: u8,
-    reserved: u8,
+    segment: u8,
     identity: U32,
     from: WorkerId,
     to: WorkerId,
@@ -60,7 +71,7 @@ struct Fields {
 
 static_assertions::assert_eq_size!(Fields, [u8; 52]);
 
-/// What comes with a `Hello` or a `Welcome`.
+/// What comes with a message.
 #[derive(Debug)]
 pub(super) struct Enclosure {
     pub(super) fds: Vec<OwnedFd>,
@@ -111,6 +122,9 @@ impl Message {
                 (fields.kind, fields.refusal) = (REFUSE, number.unwrap_or(0) as u8);
             }
             Self::Bye => fields.kind = BYE,
+            Self::Segment(number) => (fields.kind, fields.segment) = (SEGMENT, number),
+            Self::Borrow { secret } => (fields.kind, fields.secret) = (BORROW, secret),
+            Self::Lend => fields.kind = LEND,
         }
         socket.send(fields.as_bytes(), fds)
     }
@@ -133,7 +147,7 @@ impl Message {
             Some(&[theirs, ..]) => return Err(Refusal::Version { ours: VERSION, theirs }),
             _ => return Err(Refusal::BadHandshake),
         }
-        let Fields { kind, refusal, may_copy, identity, from, to, secret, .. } =
+        let Fields { kind, refusal, may_copy, segment, identity, from, to, secret, .. } =
             Fields::read_from_bytes(bytes).map_err(|_| Refusal::BadHandshake)?;
         let identity = Identity::from_bits(identity.get());
         let message = match kind {
@@ -145,6 +159,9 @@ impl Message {
                 .map(Self::Refuse)
                 .ok_or(Refusal::BadHandshake),
             BYE => Ok(Self::Bye),
+            SEGMENT => Ok(Self::Segment(segment)),
+            BORROW => Ok(Self::Borrow { secret }),
+            LEND => Ok(Self::Lend),
             _ => Err(Refusal::BadHandshake),
         };
         Ok((message?, may_copy != 0))

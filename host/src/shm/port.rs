@@ -10,6 +10,7 @@ use bellwire_core::{Error as Cause, View};
 
 use super::Service;
 use super::contact::Contact;
+use super::heap::{MAX_SEGMENTS, Place};
 use super::station::{Card, Station};
 use crate::links::Links;
 use crate::os::{self, Bell, Mapping, Pages};
@@ -83,6 +84,24 @@ impl Port {
     fn contact(&self, link: Link) -> Result<&Contact, CopyError> {
         self.contacts.get(link as usize).and_then(Option::as_ref).ok_or(CopyError::Gone)
     }
+
+    /// Where we have `len` bytes of a peer's heap, until the link is released.
+    fn mapped(&mut self, link: Link, place: Place, len: usize) -> Result<*mut u8, CopyError> {
+        let contact = self.contacts.get_mut(link as usize).and_then(Option::as_mut);
+        let segments = &mut contact.ok_or(CopyError::Gone)?.segments;
+        segments.resize_with(MAX_SEGMENTS, || None);
+        let segment = segments.get_mut(place.segment).ok_or(CopyError::BadBuffer)?;
+        if segment.is_none() {
+            let mut stations = self.service.stations();
+            let station = stations.get_mut(&self.serial);
+            *segment = station.and_then(|station| station.take_segment(link, place.segment));
+        }
+        segment
+            .as_ref()
+            .ok_or(CopyError::Gone)?
+            .range(place.offset, len)
+            .ok_or(CopyError::BadBuffer)
+    }
 }
 
 impl Drop for Port {
@@ -93,7 +112,7 @@ impl Drop for Port {
 
 // SAFETY: a link is down when its socket has ended, which is the peer's promise, or its process has.
 // An inbox stays mapped until `release` drops its contact. The copies go through `Contact`, which
-// repeats short ones and checks whose PID it uses.
+// repeats short ones and checks whose PID it uses, or through a mapping that the peer sent.
 unsafe impl Os for Port {
     type Address = Address;
     type ConnectError = Error;
@@ -102,7 +121,9 @@ unsafe impl Os for Port {
         let connect = |station: &mut Station| match station.identity_of(address.worker()) {
             Some(identity) => Ok(identity),
             None => {
-                Ok(station.dial(address, self.service.call(address)?).map_err(Cause::Refused)?)
+                let socket =
+                    self.service.call(address.doorway(), address.worker().context.get())?;
+                Ok(station.dial(address, socket).map_err(Cause::Refused)?)
             }
         };
         self.station(connect).unwrap_or(Err(Cause::Closed.into()))
@@ -158,18 +179,44 @@ unsafe impl Os for Port {
             && self.contact(link).is_ok_and(Contact::has_pid)
     }
 
+    fn address_for(&mut self, link: Link, bytes: View<'_>) -> Option<u64> {
+        let contact = self.contacts.get_mut(link as usize)?.as_mut()?;
+        match self.service.heap.locate(bytes) {
+            Some((place, segment)) if contact.share(place.segment, segment) => {
+                Some(place.to_address())
+            }
+            _ => self.can_copy(link).then(|| bytes.as_ptr().expose_provenance() as u64),
+        }
+    }
+
+    fn is_mapped(&self, address: u64) -> bool {
+        Place::from_address(address).is_some()
+    }
+
     unsafe fn read(
         &mut self,
         link: Link,
         address: u64,
         buffer: NonNull<[u8]>,
     ) -> Result<(), CopyError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.contact(link)?.read(address, buffer) }
+        let Some(place) = Place::from_address(address) else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.contact(link)?.read(address, buffer) };
+        };
+        let source = self.mapped(link, place, buffer.len())?;
+        // SAFETY: the caller's promise, and the source is in a mapping that only copies use.
+        unsafe { source.copy_to_nonoverlapping(buffer.as_ptr().cast(), buffer.len()) };
+        Ok(())
     }
 
     unsafe fn write(&mut self, link: Link, address: u64, bytes: View<'_>) -> Result<(), CopyError> {
-        // SAFETY: the caller's promise.
-        unsafe { self.contact(link)?.write(address, bytes) }
+        let Some(place) = Place::from_address(address) else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.contact(link)?.write(address, bytes) };
+        };
+        let out = self.mapped(link, place, bytes.len())?;
+        // SAFETY: the caller's promise, and `out` is in a mapping that only copies use.
+        unsafe { out.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(())
     }
 }

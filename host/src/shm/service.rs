@@ -11,10 +11,12 @@ use std::time::Duration;
 use bellwire_core::Refusal;
 
 use super::handshake::{Heard, Message};
+use super::heap::Heap;
+use super::loans::Loans;
 use super::station::Station;
 use crate::address::Doorway;
 use crate::os::{self, Bell, Epoll, Listener, Socket, SocketName};
-use crate::{Address, Error, Result};
+use crate::{Error, Result};
 
 // A link's token is its worker's serial number, which is never zero, above the link's number.
 const STOP: u64 = 0;
@@ -36,6 +38,9 @@ fn lock(stations: &Mutex<Stations>) -> MutexGuard<'_, Stations> {
 
 #[derive(Debug)]
 pub(crate) struct Service {
+    pub(super) context: u64,
+    pub(crate) heap: Arc<Heap>,
+    pub(super) loans: Arc<Loans>,
     stations: Arc<Mutex<Stations>>,
     pub(super) epoll: Arc<Epoll>,
     /// Absent on kernels before 5.3. Peers then learn of our death from the socket alone.
@@ -66,7 +71,9 @@ impl Service {
             let pidfd = os::open_pidfd().ok().map(Arc::new);
             let is_reached_by_barriers = os::register_for_barriers();
             let stations = Arc::<Mutex<Stations>>::default();
+            let loans = Arc::<Loans>::default();
             let thread = Thread {
+                loans: Arc::clone(&loans),
                 stations: Arc::clone(&stations),
                 epoll: Arc::clone(&epoll),
                 listener,
@@ -74,7 +81,18 @@ impl Service {
                 calls: 0,
             };
             let thread = Some(os::spawn("bellwire", || thread.run())?);
-            Ok(Self { stations, epoll, pidfd, is_reached_by_barriers, directory, stop, thread })
+            Ok(Self {
+                context,
+                heap: Arc::default(),
+                loans,
+                stations,
+                epoll,
+                pidfd,
+                is_reached_by_barriers,
+                directory,
+                stop,
+                thread,
+            })
         };
         start().map_err(Error::system("start the service thread"))
     }
@@ -87,10 +105,10 @@ impl Service {
         lock(&self.stations)
     }
 
-    /// Connects to the service of the context that `address` belongs to.
-    pub(super) fn call(&self, address: &Address) -> Result<Socket> {
+    /// Connects to the service of another context.
+    pub(super) fn call(&self, doorway: Doorway, context: u64) -> Result<Socket> {
         let unreachable = |why: &str| Error::Unreachable(why.into());
-        let directory = match (address.doorway(), &self.directory) {
+        let directory = match (doorway, &self.directory) {
             (Doorway::None, _) => {
                 return Err(unreachable("its `transports` setting leaves out shm"));
             }
@@ -100,7 +118,7 @@ impl Service {
             (Doorway::Directory, directory) => directory.as_ref(),
             (Doorway::Abstract, _) => None,
         };
-        let name = socket_name(directory, address.worker().context.get());
+        let name = socket_name(directory, context);
         let socket = Socket::connect(&name).map_err(|error| match error.raw_os_error() {
             Some(libc::ECONNREFUSED | libc::ENOENT) => Error::Unreachable(format!(
                 "nothing listens on {name}: it has ended, or is on another machine, or is in another container and needs the same `shm_dir`"
@@ -126,6 +144,7 @@ impl Drop for Service {
 }
 
 struct Thread {
+    loans: Arc<Loans>,
     stations: Arc<Mutex<Stations>>,
     epoll: Arc<Epoll>,
     listener: Listener,
@@ -207,6 +226,7 @@ impl Thread {
                     .ok_or(Refusal::NoSuchWorker)
                     .and_then(|station| station.answer(&socket, from, identity, fds))
             }
+            Heard::Message(Message::Borrow { secret }, _) => self.loans.answer(&socket, secret),
             Heard::Unusable(refusal) => Err(refusal),
             _ => Err(Refusal::BadHandshake),
         };

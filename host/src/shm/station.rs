@@ -17,10 +17,11 @@ use bellwire_core::{Error as Cause, Refusal};
 
 use super::contact::Contact;
 use super::handshake::{Heard, Message};
+use super::heap::MAX_SEGMENTS;
 use crate::Address;
 use crate::address::{Secret, WorkerId};
 use crate::links::Links;
-use crate::os::{self, Bell, Epoll, Socket};
+use crate::os::{self, Bell, Epoll, Mapping, Socket};
 
 /// News, and with `Up` the contact that keeps its inbox mapped.
 pub(super) type Report = (News, Option<Contact>);
@@ -44,6 +45,8 @@ struct Line {
     pidfd: Option<Arc<OwnedFd>>,
     /// The peer's own call, which crossed ours. Closing it early would look like a refusal.
     rival: Option<Rival>,
+    /// Segments of the peer's heap that the worker has not taken yet, by number.
+    segments: HashMap<usize, Mapping>,
 }
 
 /// A call that is never answered. Its caller may still be waiting, and must not think us dead.
@@ -185,6 +188,7 @@ impl Station {
             socket,
             pidfd: None,
             rival: None,
+            segments: HashMap::new(),
         });
         Ok(identity)
     }
@@ -221,6 +225,7 @@ impl Station {
             socket,
             pidfd,
             rival: None,
+            segments: HashMap::new(),
         };
         let welcome = || {
             self.watch(&line.socket, identity.link())?;
@@ -244,7 +249,7 @@ impl Station {
         while let Some(line) = self.lines.get_mut(&link).filter(|line| line.phase != Phase::Down) {
             // Asked first, so that the peer's last words are read before its death is believed.
             let is_dead =
-                line.pidfd.as_ref().is_some_and(|pidfd| os::any_has_ended([pidfd.as_fd()]));
+                line.pidfd.as_ref().is_some_and(|pidfd| os::has_ended(pidfd.as_fd(), None));
             let result = match (Message::receive(&line.socket), line.phase) {
                 (Heard::Nothing, _) if !is_dead => return,
                 (Heard::Nothing | Heard::End, _) => {
@@ -265,6 +270,15 @@ impl Station {
                     Phase::Dialling,
                 ) => Err(refusal),
                 (_, Phase::Dialling) => Err(Refusal::BadHandshake),
+                (Heard::Message(Message::Segment(number), enclosure), _)
+                    if usize::from(number) < MAX_SEGMENTS =>
+                {
+                    match enclosure.fds.first().map(Mapping::new) {
+                        Some(Ok(mapping)) => _ = line.segments.insert(number.into(), mapping),
+                        failure => log::info!("a peer's buffers take the ring: {failure:?}"),
+                    }
+                    Ok(())
+                }
                 // Nothing else is ever said on a link that is up.
                 _ => Ok(()),
             };
@@ -289,6 +303,12 @@ impl Station {
         contact.pidfd.iter().try_for_each(|pidfd| self.watch(pidfd, link))?;
         self.report(News::Up { peer, known_as, inbox }, Some(contact));
         Ok(())
+    }
+
+    /// A segment that a frame from the peer has named, unless it could not be mapped.
+    pub(super) fn take_segment(&mut self, link: Link, number: usize) -> Option<Mapping> {
+        self.listen(link);
+        self.lines.get_mut(&link)?.segments.remove(&number)
     }
 
     pub(super) fn hang_up(&mut self, link: Link) {

@@ -11,7 +11,7 @@ use crate::listener::{ANY_PORT, accept, on_one_host};
 use crate::system::check;
 
 /// Returns `true` in a new process, and `false` here once that has ended well.
-fn is_child() -> bool {
+pub(crate) fn is_child() -> bool {
     let mut status = 0;
     // SAFETY: the C library's allocator works after `fork`, and this process's other threads, which
     // are Bellwire's, hold no other lock that the tests need.
@@ -25,7 +25,7 @@ fn is_child() -> bool {
     }
 }
 
-fn exit_after(body: impl FnOnce()) -> ! {
+pub(crate) fn exit_after(body: impl FnOnce()) -> ! {
     let has_failed = panic::catch_unwind(AssertUnwindSafe(body)).is_err();
     // SAFETY: it ends the process.
     unsafe { libc::_exit(has_failed.into()) }

@@ -43,6 +43,13 @@ pub enum Signal {
     Event(u64),
 }
 
+impl Signal {
+    /// An atomic on the word at `offset` in the same region.
+    pub fn word<W: Word>(offset: usize, atomic: Atomic<W>) -> Self {
+        Self::Word(offset, atomic.erased())
+    }
+}
+
 /// How a [`fetch`](Worker::fetch) began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fetched<W> {
@@ -150,7 +157,12 @@ impl Remote {
         }
     }
 
-    fn check(&self, right: Rights, offset: usize, len: usize) -> Result<(), Error> {
+    /// Checks an access against the key, as each operation does first.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::AccessDenied`], [`Error::OutOfBounds`] or [`Error::TooLong`].
+    pub fn check(&self, right: Rights, offset: usize, len: usize) -> Result<(), Error> {
         self.key.check(right, offset, len)?;
         if offset.wrapping_add(len) as u64 > MAX_NUMBER { Err(Error::TooLong) } else { Ok(()) }
     }
@@ -258,8 +270,16 @@ impl<P: Platform> Worker<P> {
         buffer: SendBuffer,
         signal: Signal,
     ) -> Result<Option<RequestId>, Error> {
-        if let Signal::Word(offset, atomic) = &signal {
-            remote.check_atomic(*offset, atomic)?;
+        if let Signal::Word(word, atomic) = signal {
+            remote.check_atomic(word, &atomic)?;
+            if let [.., reach] = remote.reach
+                && let Some(address) = self.direct(remote, reach, word, atomic.bytes())
+                && buffer.bytes().is_some_and(|bytes| self.try_put(remote, offset, bytes))
+            {
+                // SAFETY: the word is inside a mapping that allows atomics.
+                unsafe { atomic.apply(address) }?;
+                return if remote.mapping.was_open() { Ok(None) } else { Err(Error::StaleKey) };
+            }
         }
         self.start_put(remote, offset, buffer, Some(signal))
     }
@@ -296,9 +316,23 @@ impl<P: Platform> Worker<P> {
         {
             return Ok(None);
         }
-        remote.check(Rights::READ, offset, len)?;
-        let id = self.launch(Job::new(remote, offset, Work::Get), Cursor::writing(buffer))?;
+        let id = self.start_get(remote, offset, buffer)?;
         self.unless_ended(id)
+    }
+
+    /// Like [`get`](Self::get), with a request even if it has ended.
+    ///
+    /// # Errors
+    ///
+    /// As for [`put`](Self::put).
+    pub fn start_get(
+        &mut self,
+        remote: &Remote,
+        offset: usize,
+        buffer: RecvBuffer,
+    ) -> Result<RequestId, Error> {
+        remote.check(Rights::READ, offset, buffer.len())?;
+        self.launch(Job::new(remote, offset, Work::Get), Cursor::writing(buffer))
     }
 
     /// Starts an atomic on the word at `offset` in a region. It ends like a [`put`](Self::put), and

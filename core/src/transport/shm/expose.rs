@@ -59,14 +59,14 @@ impl<S: ChunkSource> Exposures<S> {
 impl<O: Os, S: ChunkSource> Shm<O, S> {
     /// `buffer` is kept until the key is withdrawn.
     pub(super) fn open_exposure(&mut self, link: Link, buffer: View<'static>) -> Option<Key> {
-        if buffer.len() < LEAST_BYTES || !self.os.can_copy(link) {
+        if buffer.len() < LEAST_BYTES {
             return None;
         }
+        let address = self.os.address_for(link, buffer)?;
         let index = self.exposures.vacancy(self.inbox.geometry().exposures)?;
         let exposure = self.exposures.table.at_mut(index)?;
         (exposure.buffer, exposure.ticket) = (Some((link, buffer)), exposure.ticket.next());
         self.inbox.exposure(index)?.open(exposure.ticket);
-        let address = buffer.as_ptr().expose_provenance() as u64;
         Some([address, (u64::from(exposure.ticket.bits()) << 32) | u64::from(index)])
     }
 
@@ -81,10 +81,9 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
 
     /// Writes what the receiver asks for, if we can and it has not done so itself by now.
     pub(super) fn help(&mut self, link: Link, offer: u8, ticket: Ticket, plea: Plea) -> Option<()> {
-        let peer = self
-            .peers
-            .get_mut(link)
-            .filter(|peer| !peer.refuses_writes && self.os.can_copy(link))?;
+        let peer = self.peers.get_mut(link).filter(|peer| {
+            self.os.is_mapped(plea.address) || (!peer.refuses_writes && self.os.can_copy(link))
+        })?;
         let outbox = peer.outbox.as_ref()?;
         let rest =
             self.exposures.find(link, plea.exposure)?.split_at(plea.offset.try_into().ok()?).1;
@@ -96,7 +95,7 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
         let result = unsafe { self.os.write(link, plea.address, bytes) };
         claim.finish_writing(ticket, result.is_ok());
         outbox.notify(&mut self.os, link);
-        peer.refuses_writes = result == Err(CopyError::Denied);
+        peer.refuses_writes |= result == Err(CopyError::Denied);
         Some(())
     }
 }

@@ -92,7 +92,9 @@ impl Pull {
             ticket: peer.last_offer.next(),
             start: self.end.wrapping_sub(len),
         };
-        let address = self.buffer.as_ptr().wrapping_add(offer.start).expose_provenance() as u64;
+        // SAFETY: the range is inside the buffer, and only its place is looked at.
+        let part = unsafe { View::from_raw(self.buffer.as_ptr().wrapping_add(offer.start), len) };
+        let address = os.address_for(self.link, part)?;
         let plea =
             Plea { exposure: self.key[1], offset: offer.start as u64, len: len as u64, address };
         let header = Control::Help { offer: offer.index, ticket: offer.ticket.bits() }.header();
