@@ -14,8 +14,8 @@
 //! `main`, so it has one thread and the system's own signal dispositions. A test fails as soon as a
 //! role panics or the watchdog's time is up, and every process that it started is killed.
 //!
-//! TCP stays on the loopback device. With `BELLWIRE_TEST_NAMESPACES` set, which needs root, only TCP
-//! is tested, and the test and its peers are hosts on a private network.
+//! TCP stays on the loopback device. With `BELLWIRE_TEST_NAMESPACES` set, which needs root, a test for
+//! each transport runs only over TCP, and it and its peers are hosts on a private network.
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
@@ -42,23 +42,21 @@ const GREETING: u64 = u64::MAX;
 
 /// Runs a test once over each transport that joins two processes.
 pub(crate) fn on_each_transport(test: fn(&mut Scene)) {
-    TRANSPORTS.iter().for_each(|&transport| on(transport, test));
+    let transports = if net::is_wanted() { &[TransportKind::Tcp] } else { TRANSPORTS };
+    transports.iter().for_each(|&transport| on(transport, test));
 }
 
 /// Runs a test under the watchdog, with only this transport and the loopback.
 pub(crate) fn on(transport: TransportKind, test: impl FnOnce(&mut Scene) + Send + 'static) {
     let settings = Settings::default().transports([TransportKind::Loopback, transport]);
     let settings = settings.net_devices(["lo"]);
-    if net::is_wanted() && transport != TransportKind::Tcp {
-        return;
-    }
     let children = Children::default();
     let mut scene =
         Scene { settings, transport, children: children.clone(), parent: None, hosts: Vec::new() };
     let (running, has_ended) = mpsc::channel::<()>();
     let body = std::thread::spawn(move || {
         let _running = running;
-        if net::is_wanted() {
+        if net::is_wanted() && transport == TransportKind::Tcp {
             let mut switch = net::Switch::enter();
             scene.hosts = vec![switch.host(), switch.host()];
             scene.set("net_devices", net::DEVICE);
