@@ -29,6 +29,7 @@
 //! | learn that a peer is gone | [`next_failure`](Worker::next_failure), [`Filter::sent_by`] |
 //! | connect by socket address | [`listen`](Worker::listen), [`dial`](Worker::dial), [`Listener`] |
 //! | see which path a peer gets | [`explain`](Worker::explain) |
+//! | cache registrations for a device of your own | [`registration`] |
 //! | tune | [`Settings`] |
 
 mod active;
@@ -40,9 +41,11 @@ mod error;
 mod explain;
 mod links;
 mod listener;
+mod monitor;
 mod orphans;
 mod os;
 mod region;
+pub mod registration;
 mod remote;
 mod report;
 mod request;

@@ -1,14 +1,17 @@
 //! Every system call that the crate makes. Most go through `rustix`, and the rest through `libc`.
 
 pub(crate) mod fork;
+mod maps;
 mod memory;
 mod network;
 mod process;
 mod signal;
 mod socket;
 mod tcp;
+mod userfault;
 
 pub(crate) use fork::{Native, Origin, stir, stirs, stirs_with_reasons, watch_for_forks};
+pub(crate) use maps::private_mappings;
 pub(crate) use memory::{Mapping, Pages, create_segment, discard, page_bytes};
 pub(crate) use network::{Interface, interfaces, machine};
 pub(crate) use process::{
@@ -18,6 +21,7 @@ pub(crate) use process::{
 pub(crate) use signal::{Alarm, Bell, Epoll, Interest, Monotonic, has_ended, wait_readable};
 pub(crate) use socket::{Listener, Received, Socket, SocketName};
 pub(crate) use tcp::{Acceptor, Stop, Stream};
+pub(crate) use userfault::Userfault;
 
 /// Bytes that nobody can guess.
 pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
