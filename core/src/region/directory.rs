@@ -6,8 +6,6 @@
 use core::alloc::Layout;
 use core::fmt;
 use core::ptr::{self, NonNull};
-// A `static` needs a `const` constructor, which loom's atomics lack.
-use core::sync::atomic::AtomicPtr;
 
 use spin::Mutex;
 
@@ -16,7 +14,7 @@ use super::{Atomic, RegionKey, Rights, Ticket, Word, check_range};
 use crate::list::NIL;
 use crate::memory::{ChunkSource, OutOfMemory};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::{AtomicU32, UnsafeCell, spin_loop};
+use crate::sync::{AtomicPtr, AtomicU32, UnsafeCell, spin_loop};
 use crate::transport::Key;
 use crate::{Error, View};
 
@@ -92,9 +90,19 @@ fn locate(slot: u32) -> Option<(u32, usize)> {
 impl Directory {
     /// An empty directory. With a random `seed`, the keys of an earlier run are all but sure to be
     /// stale in this one.
+    #[cfg(not(loom))]
     pub const fn new(seed: u64) -> Self {
         Self {
             segments: [const { AtomicPtr::new(ptr::null_mut()) }; SEGMENTS],
+            vacancies: Mutex::new(Vacancies { free: NIL, used: 0, serial: seed }),
+        }
+    }
+
+    /// The same for loom, whose atomics have no `const` constructor.
+    #[cfg(loom)]
+    pub fn new(seed: u64) -> Self {
+        Self {
+            segments: core::array::from_fn(|_| AtomicPtr::new(ptr::null_mut())),
             vacancies: Mutex::new(Vacancies { free: NIL, used: 0, serial: seed }),
         }
     }
@@ -231,6 +239,17 @@ impl Directory {
         // ORDERING: pairs with the load in `revoke`, and follows the access.
         slot.state.fetch_sub(1, Release);
         result
+    }
+
+    /// Pins a whole region as a worker does, for loom's models.
+    #[cfg(loom)]
+    pub fn modelled_pin<T>(
+        &self,
+        key: &RegionKey,
+        right: Rights,
+        access: impl FnOnce(*mut u8) -> T,
+    ) -> Result<T, Error> {
+        self.pin(key.ticket, right, 0, key.len(), access)
     }
 
     fn revoke(&self, number: u32) {
