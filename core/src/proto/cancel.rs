@@ -95,6 +95,9 @@ impl<P: Platform> Worker<P> {
             return;
         };
         let link = request.peer.index();
+        if request.state == State::Gathering {
+            self.remotes.postpone(request.result);
+        }
         if !matches!(request.state, State::Acking | State::Acked) {
             request.stop(cause);
         }

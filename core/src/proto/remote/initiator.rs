@@ -90,6 +90,11 @@ impl<S: ChunkSource> Remotes<S> {
         Self { jobs: Array::new(source), directory: None, busy: List::EMPTY, lost: None }
     }
 
+    /// Keeps an error that its flush of the worker can no longer report, for the next.
+    pub(in crate::proto) fn postpone(&mut self, result: Result<(), Error>) {
+        self.lost = self.lost.or(result.err());
+    }
+
     /// Whether a queued request has got as far as its signal.
     pub(in crate::proto) fn has_begun(&self, index: u32) -> bool {
         self.jobs.at(index).is_some_and(|job| job.after.is_some())
