@@ -29,4 +29,4 @@ impl Fixture for Itself {
     }
 }
 
-suite::tests!(Itself: frames, fetches, messages);
+suite::tests!(Itself: frames, fetches, messages, data, memory);

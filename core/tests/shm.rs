@@ -227,11 +227,11 @@ impl<const IS_CRAMPED: bool> Fixture for Machine<IS_CRAMPED> {
 mod roomy {
     use super::Machine;
 
-    crate::suite::tests!(Machine<false>: frames, fetches, messages, peers, chaos);
+    crate::suite::tests!(Machine<false>: frames, fetches, messages, data, memory, peers, chaos);
 }
 
 mod cramped {
     use super::Machine;
 
-    crate::suite::tests!(Machine<true>: frames, messages, peers, chaos);
+    crate::suite::tests!(Machine<true>: frames, messages, data, memory, peers, chaos);
 }

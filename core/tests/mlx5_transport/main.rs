@@ -30,18 +30,20 @@ macro_rules! for_both {
 use for_both;
 
 macro_rules! suites {
-    ($($module:ident: $fixture:ident,)+) => {$(
+    ($($module:ident: $fixture:ident: $($group:ident),+;)+) => {$(
         mod $module {
             use crate::network::$fixture;
 
-            crate::suite::tests!($fixture: frames, fetches, messages, peers);
+            crate::suite::tests!($fixture: $($group),+);
         }
     )+};
 }
 
 suites! {
-    rc: Rc,
-    dc: Dc,
-    harsh_rc: HarshRc,
-    harsh_dc: HarshDc,
+    rc: Rc: frames, fetches, messages, peers;
+    dc: Dc: frames, fetches, messages, data, memory, peers;
+    harsh_rc: HarshRc: frames, fetches, messages, data, memory, peers;
+    harsh_dc: HarshDc: frames, fetches, messages, peers;
+    atomic_rc: AtomicRc: memory;
+    atomic_dc: AtomicDc: memory;
 }

@@ -6,10 +6,13 @@ use std::ptr::NonNull;
 use bellwire_core::mlx5::Capabilities;
 use bellwire_core::proto::WIRE_VERSION;
 use bellwire_core::rcache::Invalidations;
-use bellwire_core::transport::mlx5::{Config, Mlx5};
+use bellwire_core::transport::Key;
+use bellwire_core::transport::mlx5::{Config, Keys, Mlx5};
 use bellwire_hal::Dma;
 use bellwire_model_loader::{Loader, Setup};
-use bellwire_nic_model::{Address, Cause, Doorbells, Fabric, Faults, Nic, NicConfig};
+use bellwire_nic_model::{
+    Access, Address, Cause, Doorbells, Fabric, Faults, KeyConfig, Nic, NicConfig,
+};
 
 use crate::suite::Fixture;
 use crate::suite::heap::Heap;
@@ -21,6 +24,9 @@ pub(crate) type Dc = Network<true, false>;
 /// a NIC can grant, and every fault that loses nothing.
 pub(crate) type HarshRc = Network<false, true>;
 pub(crate) type HarshDc = Network<true, true>;
+/// As harsh, but with grants under which the NIC runs atomics.
+pub(crate) type AtomicRc = Network<false, true, true>;
+pub(crate) type AtomicDc = Network<true, true, true>;
 
 pub(crate) type Transport = Mlx5<Loader, Heap>;
 
@@ -34,7 +40,7 @@ pub(crate) struct Plan {
     pub(crate) spare_bytes: usize,
 }
 
-pub(crate) struct Network<const IS_DC: bool, const IS_HARSH: bool> {
+pub(crate) struct Network<const IS_DC: bool, const IS_HARSH: bool, const IS_ATOMIC: bool = false> {
     pub(crate) fabric: &'static Fabric,
     pub(crate) plan: Plan,
     pub(crate) nics: Vec<Nic<'static>>,
@@ -51,7 +57,9 @@ fn keep<T: 'static>(owned: &mut Vec<NonNull<dyn std::any::Any>>, value: T) -> No
     pointer
 }
 
-impl<const IS_DC: bool, const IS_HARSH: bool> Network<IS_DC, IS_HARSH> {
+impl<const IS_DC: bool, const IS_HARSH: bool, const IS_ATOMIC: bool>
+    Network<IS_DC, IS_HARSH, IS_ATOMIC>
+{
     pub(crate) fn faults(seed: u64) -> Faults {
         if IS_HARSH { Faults::lossless(seed) } else { Faults::NONE }
     }
@@ -93,13 +101,17 @@ impl<const IS_DC: bool, const IS_HARSH: bool> Network<IS_DC, IS_HARSH> {
     }
 }
 
-impl<const IS_DC: bool, const IS_HARSH: bool> Fixture for Network<IS_DC, IS_HARSH> {
+impl<const IS_DC: bool, const IS_HARSH: bool, const IS_ATOMIC: bool> Fixture
+    for Network<IS_DC, IS_HARSH, IS_ATOMIC>
+{
     type Transport = Transport;
     type Address = Vec<u8>;
 
     const IS_REAL_TIME: bool = false;
     const LONG_BYTES: usize = (5 << 16) + 1;
     const MANY: usize = 2000;
+    const HAS_DEVICE: bool = true;
+    const HAS_DEVICE_ATOMICS: bool = IS_ATOMIC;
 
     fn new() -> Self {
         let mut owned = Vec::new();
@@ -114,6 +126,7 @@ impl<const IS_DC: bool, const IS_HARSH: bool> Fixture for Network<IS_DC, IS_HARS
             (config.window, config.initiators) = (12, 2);
             (setup.start, setup.coherent) = (0xff_fff0, false);
             (setup.capabilities, setup.cqe_bytes) = (Capabilities::all(), 128);
+            setup.capabilities.set(Capabilities::SCATTER_TO_CQE, !IS_ATOMIC);
         }
         let plan = Plan { setup, config, max_keys: usize::MAX, spare_bytes: 0 };
         let (nics, heaps, events) = Default::default();
@@ -138,6 +151,18 @@ impl<const IS_DC: bool, const IS_HARSH: bool> Fixture for Network<IS_DC, IS_HARS
         is_busy
     }
 
+    unsafe fn register(&mut self, transport: &Transport, bytes: NonNull<[u8]>) -> Key {
+        let address = bytes.cast::<u8>().as_ptr().expose_provenance() as u64;
+        let config = KeyConfig::new(address, bytes.len(), Access::all());
+        // SAFETY: the caller's promise.
+        let key = unsafe { transport.control_plane().nic().register(config) }.unwrap();
+        Keys { local: key, remote: key }.to_device_key()
+    }
+
+    fn deregister(&mut self, transport: &Transport, [key, _]: Key) {
+        transport.control_plane().nic().deregister(key as u32).unwrap();
+    }
+
     fn is_signalled(&mut self, address: &Vec<u8>, transport: &Transport) -> bool {
         let loader = transport.control_plane();
         let events = loader.nic().events(loader.cqn().unwrap()).unwrap();
@@ -148,7 +173,9 @@ impl<const IS_DC: bool, const IS_HARSH: bool> Fixture for Network<IS_DC, IS_HARS
     }
 }
 
-impl<const IS_DC: bool, const IS_HARSH: bool> Drop for Network<IS_DC, IS_HARSH> {
+impl<const IS_DC: bool, const IS_HARSH: bool, const IS_ATOMIC: bool> Drop
+    for Network<IS_DC, IS_HARSH, IS_ATOMIC>
+{
     fn drop(&mut self) {
         // SAFETY: each came from a box, and the transports that referred to it have been dropped.
         self.owned.drain(..).for_each(|owned| drop(unsafe { Box::from_raw(owned.as_ptr()) }));

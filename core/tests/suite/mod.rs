@@ -14,6 +14,8 @@
 //! | `frames`   |                        | the `Transport` contract on one link          |
 //! | `fetches`  | `expose` and `get`     | its part about exposed buffers                |
 //! | `messages` |                        | tagged and active messages, and credits       |
+//! | `data`     |                        | streams, datatypes, channels and interrupts   |
+//! | `memory`   |                        | one-sided operations, by every path           |
 //! | `peers`    | links to other workers | connecting, closing and dying, on both levels |
 //! | `chaos`    | links to other workers | all of that at once, from seeds               |
 
@@ -21,27 +23,35 @@
 #![allow(clippy::duplicate_mod, reason = "the suite stands alone, in any crate")]
 
 pub(crate) mod active;
+pub(crate) mod atomics;
 pub(crate) mod bench;
 #[path = "../common/buffer.rs"]
 pub(crate) mod buffer;
 pub(crate) mod chaos;
 pub(crate) mod credits;
+pub(crate) mod datatypes;
 pub(crate) mod failures;
 pub(crate) mod fetches;
 pub(crate) mod frames;
 #[path = "../common/heap.rs"]
 pub(crate) mod heap;
+pub(crate) mod interrupts;
 pub(crate) mod links;
+pub(crate) mod order;
+pub(crate) mod puts;
 pub(crate) mod rig;
 #[path = "../common/seeds.rs"]
 mod seeds;
+pub(crate) mod streams;
 pub(crate) mod tags;
+pub(crate) mod target;
 mod time;
 
 use std::borrow::Borrow;
 use std::fmt::Debug;
+use std::ptr::NonNull;
 
-use bellwire_core::transport::Transport;
+use bellwire_core::transport::{Key, Transport};
 
 /// A network in which transports can be made. Each test has its own, on one thread, and drops it
 /// after the transports.
@@ -57,6 +67,9 @@ pub(crate) trait Fixture: Sized {
     const LONG_BYTES: usize = (5 << 19) + 1;
     /// How many messages make a flood, at least 2,000.
     const MANY: usize = 10_000;
+    /// Whether memory can be [registered](Self::register), and whether the device runs atomics.
+    const HAS_DEVICE: bool = false;
+    const HAS_DEVICE_ATOMICS: bool = false;
 
     fn new() -> Self;
 
@@ -67,6 +80,17 @@ pub(crate) trait Fixture: Sized {
     fn drive(&mut self) -> bool {
         false
     }
+
+    /// Lets peers reach `bytes` through the transport's device.
+    ///
+    /// # Safety
+    ///
+    /// They outlast the fixture.
+    unsafe fn register(&mut self, _transport: &Self::Transport, _bytes: NonNull<[u8]>) -> Key {
+        unreachable!("the fixture has no device")
+    }
+
+    fn deregister(&mut self, _transport: &Self::Transport, _key: Key) {}
 
     /// Whether the signal of an armed transport has fired. This may clear it, as a sleeper would.
     fn is_signalled(&mut self, address: &Self::Address, transport: &Self::Transport) -> bool;
@@ -143,6 +167,55 @@ macro_rules! tests {
             running_out_of_memory_is_an_error,
         );
     };
+    (@data $fixture:ty) => {
+        $crate::suite::tests!(@each $fixture, streams:
+            bytes_arrive_in_order_whatever_the_pieces,
+            a_partial_receive_takes_what_is_there,
+            a_cancelled_receive_counts_its_bytes,
+            readiness_is_reported_once_for_new_bytes,
+            a_slow_reader_holds_the_writer_back,
+            bytes_outlast_their_endpoint,
+            an_interrupted_write_counts_its_bytes,
+            channels_and_streams_keep_to_themselves,
+        );
+        $crate::suite::tests!(@each $fixture, datatypes:
+            unlike_layouts_meet_in_every_protocol,
+            every_size_can_be_packed_and_unpacked,
+            a_failing_pack_withdraws_its_message,
+            a_failing_unpack_fails_only_its_receive,
+            one_sided_operations_report_a_failing_datatype,
+        );
+        $crate::suite::tests!(@each $fixture, interrupts:
+            what_is_still_queued_is_never_seen,
+            a_send_can_be_cut_at_every_stage,
+            a_receive_can_be_cut_at_every_stage,
+            one_sided_operations_can_be_cut_at_every_stage,
+            a_deadline_wakes_a_sleeper_and_is_never_early,
+            a_custom_request_ends_once_and_a_detached_one_unseen,
+            a_posted_probe_leaves_the_message,
+        );
+    };
+    (@memory $fixture:ty) => {
+        $crate::suite::tests!(@each $fixture, puts:
+            every_size_is_put_and_got,
+            many_may_be_under_way,
+            bounds_and_rights_are_checked_on_both_sides,
+            a_stale_key_changes_nothing,
+            a_region_may_be_revoked_in_the_middle_of_a_get,
+            closing_ends_every_operation,
+        );
+        $crate::suite::tests!(@each $fixture, atomics:
+            every_atomic_has_its_sequential_result,
+            fetches_under_way_together_each_see_their_own_value,
+        );
+        $crate::suite::tests!(@each $fixture, order:
+            a_signal_follows_its_data,
+            events_are_held_to_their_credit,
+            a_flush_waits_for_the_owner,
+            flush_all_keeps_an_error_until_it_is_reported,
+            a_fence_orders_every_pair_of_paths,
+        );
+    };
     (@peers $fixture:ty) => {
         $crate::suite::tests!(@each $fixture, links:
             the_side_that_accepted_finds_the_same_link,
@@ -159,6 +232,10 @@ macro_rules! tests {
         $crate::suite::tests!(@each $fixture, flow = credits:
             a_flood_holds_up_no_other_peer,
             a_sender_may_fall_silent_once_its_sends_have_ended,
+        );
+        $crate::suite::tests!(@each $fixture, owners = order:
+            a_sleeping_owner_is_not_needed_off_the_frames,
+            flush_all_waits_for_every_peer,
         );
         $crate::suite::tests!(@each $fixture, endpoints = failures:
             a_filter_can_insist_on_a_sender,

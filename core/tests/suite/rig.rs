@@ -1,6 +1,7 @@
 //! Workers over a fixture's transports. Dropping a rig checks that the test left nothing in them,
 //! and that they give back all their memory.
 
+use std::any::Any;
 use std::borrow::Borrow;
 use std::marker::PhantomData;
 use std::rc::Rc;
@@ -8,7 +9,7 @@ use std::rc::Rc;
 use bellwire_core::Error;
 use bellwire_core::proto::{
     Completion, Config, EndpointId, Envelope, Filter, MAX_EAGER_BYTES, MessageId, Platform,
-    Progress, RequestId, SendBuffer, Stats, Worker,
+    Progress, RecvBuffer, RequestId, SendBuffer, Stats, Worker,
 };
 use bellwire_hal::Clock;
 
@@ -41,6 +42,24 @@ pub(crate) enum Way {
     Active(usize),
 }
 
+impl Way {
+    pub(crate) fn send<P: Platform>(
+        self,
+        worker: &mut Worker<P>,
+        peer: EndpointId,
+        tag: u64,
+        bytes: SendBuffer,
+    ) -> Started {
+        match self {
+            Self::Tagged => worker.send(peer, tag, bytes),
+            Self::Synchronous => worker.send_sync(peer, tag, bytes),
+            Self::Active(len) => worker.send_active(peer, tag as u16, payload(!tag, len), bytes),
+        }
+    }
+}
+
+pub(crate) type Started = Result<Option<RequestId>, Error>;
+
 /// An operation that has been accepted. It has no request if it ended at once.
 #[derive(Debug)]
 #[must_use]
@@ -51,7 +70,7 @@ pub(crate) struct Op {
 }
 
 pub(crate) struct Node<F: Fixture> {
-    worker: Option<Worker<On<F>>>,
+    pub(super) worker: Option<Worker<On<F>>>,
     address: F::Address,
     pub(crate) heap: Heap,
     pub(crate) failures: Vec<(EndpointId, Error)>,
@@ -68,7 +87,9 @@ pub(crate) struct Rig<F: Fixture> {
     buffers: Vec<Rc<Buffer>>,
     /// Buffers that have been handed back and wiped.
     returned: Vec<Rc<Buffer>>,
-    time: Time,
+    /// Whatever else must outlast the workers.
+    pub(crate) kept: Vec<Rc<dyn Any>>,
+    pub(crate) time: Time,
 }
 
 /// The payload of the test's message with this tag.
@@ -108,6 +129,7 @@ impl<F: Fixture> Rig<F> {
             config,
             buffers: Vec::new(),
             returned: Vec::new(),
+            kept: Vec::new(),
             time: Time::new(F::IS_REAL_TIME),
         }
     }
@@ -171,30 +193,67 @@ impl<F: Fixture> Rig<F> {
         assert_eq!(self.nodes[node].heap.live_chunks(), 0, "a dropped worker kept memory");
     }
 
-    fn lend(&mut self, buffer: Buffer) -> Rc<Buffer> {
+    pub(super) fn lend(&mut self, buffer: Buffer) -> Rc<Buffer> {
         self.buffers.push(Rc::new(buffer));
         self.buffers.last().unwrap().clone()
     }
 
-    pub(crate) fn try_send(
+    /// Starts any operation that reads a buffer.
+    pub(crate) fn reading(
         &mut self,
-        Side { node, peer }: Side,
-        way: Way,
-        tag: u64,
-        len: usize,
+        node: usize,
+        buffer: Buffer,
+        start: impl FnOnce(&mut Worker<On<F>>, SendBuffer) -> Started,
     ) -> Result<Op, Error> {
-        let buffer = self.lend(Buffer::copy_of(payload(tag, len)));
+        let buffer = self.lend(buffer);
         // SAFETY: the rig drops its buffers after its workers.
-        let (worker, bytes) = (self.worker(node), unsafe { buffer.to_send() });
-        let id = match way {
-            Way::Tagged => worker.send(peer, tag, bytes),
-            Way::Synchronous => worker.send_sync(peer, tag, bytes),
-            Way::Active(len) => worker.send_active(peer, tag as u16, payload(!tag, len), bytes),
-        }?;
+        let id = start(self.worker(node), unsafe { buffer.to_send() })?;
         if id.is_none() {
             buffer.wipe();
         }
         Ok(Op { node, id, buffer })
+    }
+
+    /// Starts any operation that writes one.
+    pub(crate) fn writing(
+        &mut self,
+        node: usize,
+        buffer: Buffer,
+        start: impl FnOnce(&mut Worker<On<F>>, RecvBuffer) -> Started,
+    ) -> Result<Op, Error> {
+        let buffer = self.lend(buffer);
+        // SAFETY: as in `reading`.
+        let id = start(self.worker(node), unsafe { buffer.to_recv() })?;
+        Ok(Op { node, id, buffer })
+    }
+
+    /// Starts any operation that has none.
+    pub(crate) fn start(
+        &mut self,
+        node: usize,
+        start: impl FnOnce(&mut Worker<On<F>>) -> Started,
+    ) -> Result<Op, Error> {
+        self.writing(node, Buffer::blank(0), |worker, _| start(worker))
+    }
+
+    pub(crate) fn try_send(
+        &mut self,
+        side: Side,
+        way: Way,
+        tag: u64,
+        len: usize,
+    ) -> Result<Op, Error> {
+        self.send_from(side, way, tag, Buffer::copy_of(payload(tag, len)))
+    }
+
+    pub(crate) fn send_from(
+        &mut self,
+        Side { node, peer }: Side,
+        way: Way,
+        tag: u64,
+        buffer: Buffer,
+    ) -> Result<Op, Error> {
+        self.reading(node, buffer, |worker, bytes| way.send(worker, peer, tag, bytes))
     }
 
     pub(crate) fn send(&mut self, side: Side, tag: u64, len: usize) -> Op {
@@ -212,10 +271,7 @@ impl<F: Fixture> Rig<F> {
         filter: Filter,
         len: usize,
     ) -> Result<Op, Error> {
-        let buffer = self.lend(Buffer::blank(len));
-        // SAFETY: as in `try_send`.
-        let id = self.worker(node).recv(filter, unsafe { buffer.to_recv() })?;
-        Ok(Op { node, id: Some(id), buffer })
+        self.writing(node, Buffer::blank(len), |worker, room| worker.recv(filter, room).map(Some))
     }
 
     pub(crate) fn recv(&mut self, side: Side, filter: impl Into<Filter>, len: usize) -> Op {
@@ -228,10 +284,8 @@ impl<F: Fixture> Rig<F> {
         message: MessageId,
         len: usize,
     ) -> Result<Op, Error> {
-        let buffer = self.lend(Buffer::blank(len));
-        // SAFETY: as in `try_send`.
-        let id = self.worker(node).recv_claimed(message, unsafe { buffer.to_recv() })?;
-        Ok(Op { node, id: Some(id), buffer })
+        let buffer = Buffer::blank(len);
+        self.writing(node, buffer, |worker, room| worker.recv_claimed(message, room).map(Some))
     }
 
     pub(crate) fn cancel(&mut self, op: &Op) -> bool {
@@ -258,7 +312,7 @@ impl<F: Fixture> Rig<F> {
         result
     }
 
-    fn take_back(&mut self, buffer: Rc<Buffer>) {
+    pub(super) fn take_back(&mut self, buffer: Rc<Buffer>) {
         buffer.wipe();
         self.returned.push(buffer);
     }
