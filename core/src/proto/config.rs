@@ -9,7 +9,8 @@ pub struct Config {
     /// How many messages one peer may leave unreceived. From 256 to 2²⁴.
     pub credit_messages: u32,
     /// How many bytes they may take. From 128 KiB to 1 GiB. A message of up to 64 bytes is free,
-    /// and a longer one counts as the next power of two.
+    /// and a longer one counts as the next power of two. Each power of two has a pool that never
+    /// shrinks, so memory can reach this much for each size that peers use.
     pub credit_bytes: usize,
     /// A worker that is waiting lets peers go past their credit, slowly, until unreceived messages
     /// take this much memory in all.

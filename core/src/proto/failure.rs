@@ -13,6 +13,7 @@ impl<P: Platform> Worker<P> {
     /// Ends an endpoint now, for both sides. Its operations end with [`Error::Closed`]: at once,
     /// except that a receive which is being fetched ends in a later poll. What has been sent still
     /// reaches the peer, and whole messages that have been polled from it can still be received.
+    /// If the peer is this worker, poll until idle first, or what it has sent itself is dropped.
     pub fn close(&mut self, peer: EndpointId) {
         if self.endpoints.check(peer).is_ok() {
             self.end_endpoint(peer.index(), Error::Closed);

@@ -6,14 +6,17 @@
 //! side, so they work between threads, between processes, and between an interrupt and a main loop.
 //! Whatever the other side writes, a ring stays inside its region.
 
+#[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+mod detour;
 pub mod mpsc;
-pub(crate) mod prefetch;
+mod prefetch;
 mod region;
 mod slot;
 pub mod spsc;
 #[cfg(all(test, not(loom)))]
 mod tests;
 
+pub(crate) use prefetch::Room;
 pub use region::Region;
 
 use crate::View;

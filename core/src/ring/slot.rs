@@ -94,13 +94,26 @@ impl Slot {
     #[inline(always)]
     pub(super) unsafe fn write(&self, header: Header, payload: Gather<'_>, spill: Option<Place>) {
         let len = gathered_len(payload);
-        // SAFETY: the offsets are inside the line, the header's is aligned, and the caller vouches
-        // for the rest. The payload goes first because a consumer that polls this line takes it
-        // away between any two stores that are far apart.
+        // SAFETY: the offset is inside the line, and the caller vouches for the rest. The payload
+        // goes first because a consumer that polls this line takes it away between any two stores
+        // that are far apart.
         unsafe {
             gather_to(payload, spill.unwrap_or_else(|| self.0.add(INLINE)).for_writing(len));
-            self.0.add(HEADER).for_writing(size_of::<Header>()).cast::<Header>().write(header);
+            self.describe(header, len);
         }
+    }
+
+    /// Stores all of a frame but its payload.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the slot.
+    #[inline(always)]
+    pub(super) unsafe fn describe(&self, header: Header, len: usize) {
+        // SAFETY: the header is aligned and inside the line.
+        unsafe {
+            self.0.add(HEADER).for_writing(size_of::<Header>()).cast::<Header>().write(header)
+        };
         self.len().store(len as u32, Relaxed);
     }
 

@@ -22,9 +22,8 @@
 //! always in one piece. Both ends work out where a payload lies from the lengths before it.
 
 use core::marker::PhantomData;
-use core::num::NonZeroUsize;
 
-use super::prefetch::{self, Intent};
+use super::prefetch::{self, Intent, Room};
 use super::slot::{LINE_BYTES, Slot, Slots, whole_lines};
 use super::{APART_BYTES, Corrupt, Frame, Header, INLINE_BYTES, PushError, Region, ShapeError};
 use crate::View;
@@ -40,6 +39,10 @@ const BATCH_SLOTS: u32 = 64;
 const WRITE_AHEAD_SLOTS: u32 = 16;
 const WRITE_AHEAD_BYTES: u32 = 2048;
 const READ_AHEAD_SLOTS: u32 = 4;
+
+/// From this length a payload may take a detour, whose fence costs more than a shorter one gains.
+#[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+const DETOUR_BYTES: usize = 2048;
 
 /// The size of a ring. Both ends must agree on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,6 +168,8 @@ pub struct Producer<'a> {
     pub(super) next: Position,
     /// How far `next` may go, as last learnt from the consumer.
     pub(super) limit: Position,
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+    detour: super::detour::Detour,
 }
 
 impl<'a> Producer<'a> {
@@ -185,7 +190,13 @@ impl<'a> Producer<'a> {
         // SAFETY: the caller's promise.
         let ring = unsafe { Ring::new(start, shape) };
         let next = ring.freed();
-        Self { ring, next, limit: next }
+        Self {
+            ring,
+            next,
+            limit: next,
+            #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+            detour: Default::default(),
+        }
     }
 
     /// Appends a frame.
@@ -224,8 +235,23 @@ impl<'a> Producer<'a> {
             if !self.knows_of_room(bytes) && !self.look_for_room(bytes) {
                 return Err(PushError::Full);
             }
+            let spill = self.ring.spill(self.next.bytes);
+            #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
+            if let Some(whole) = payload.into_iter().find(|piece| piece.len() == len)
+                && len >= DETOUR_BYTES
+            {
+                // SAFETY: the slot and the bytes are before the limit, `len` was checked, and a
+                // payload starts a line.
+                unsafe {
+                    self.detour.copy(whole, spill.for_writing(len));
+                    slot.describe(header, len);
+                }
+                self.publish(&slot);
+                self.next.bytes = self.next.bytes.wrapping_add(bytes);
+                return Ok(());
+            }
             // SAFETY: the slot and the bytes are before the limit, and `len` was checked.
-            unsafe { slot.write(header, payload, Some(self.ring.spill(self.next.bytes))) };
+            unsafe { slot.write(header, payload, Some(spill)) };
             self.publish(&slot);
             let ahead = self.ring.spill(self.next.bytes.wrapping_add(bytes.max(WRITE_AHEAD_BYTES)));
             prefetch::lines(ahead.for_reading(0), bytes as usize, Intent::Write);
@@ -256,10 +282,14 @@ impl<'a> Producer<'a> {
         prefetch::line(ahead.address(), Intent::Write);
     }
 
-    /// The address of the line that the next frame will go in.
+    /// Where the next frame will go.
     #[inline(always)]
-    pub(crate) fn next_line(&self) -> Option<NonZeroUsize> {
-        NonZeroUsize::new(self.ring.slots.at(self.next.slots).address().addr())
+    pub(crate) fn next_room(&self) -> Option<Room> {
+        let offset = self.next.bytes & self.ring.circle_bytes.wrapping_sub(1);
+        Room::new(
+            self.ring.slots.at(self.next.slots).address(),
+            self.ring.circle.for_reading(0).wrapping_add(offset as usize),
+        )
     }
 
     /// Whether the longest frame would fit.

@@ -141,9 +141,27 @@ pub(crate) fn wait_readable(fd: impl AsFd, timeout_ns: Option<u64>) {
     let _ = event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout_ns.map(timespec).as_ref());
 }
 
-/// Whether a process has ended, or has hung up on `socket`.
-pub(crate) fn has_ended(pidfd: BorrowedFd<'_>, socket: Option<BorrowedFd<'_>>) -> bool {
-    let second = socket.map_or((pidfd, PollFlags::IN), |socket| (socket, PollFlags::RDHUP));
-    let mut fds = [(pidfd, PollFlags::IN), second].map(|(fd, on)| PollFd::from_borrowed_fd(fd, on));
+/// Whether a process has ended.
+pub(crate) fn has_ended(pidfd: BorrowedFd<'_>) -> bool {
+    let mut fds = [PollFd::from_borrowed_fd(pidfd, PollFlags::IN)];
     rustix::io::retry_on_intr(|| event::poll(&mut fds, Some(&timespec(0)))) != Ok(0)
+}
+
+/// Tells whether a process has ended or has hung up on a socket. Unlike `poll` it reads nothing of
+/// that process's, which would cost a tenth of a 64 KiB copy.
+#[derive(Debug)]
+pub(crate) struct Vigil(Epoll);
+
+impl Vigil {
+    pub(crate) fn new(pidfd: impl AsFd, socket: impl AsFd) -> io::Result<Self> {
+        let epoll = Epoll::new()?;
+        epoll.add(pidfd, 0)?;
+        epoll::add(&epoll.0, socket, epoll::EventData::new_u64(0), epoll::EventFlags::RDHUP)?;
+        Ok(Self(epoll))
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        let mut events = [MaybeUninit::uninit(); 1];
+        !matches!(epoll::wait(&self.0.0, &mut events, Some(&timespec(0))), Ok(([], _)))
+    }
 }

@@ -110,7 +110,7 @@ settings! {
         fallback: bool = true, Switch;
 
         /// A tagged message of more bytes than this waits at the sender for its receive.
-        rendezvous_threshold: usize = 16 * KIB, Size(0..=64 * KIB);
+        rendezvous_threshold: usize = 64 * KIB, Size(0..=64 * KIB);
 
         /// How many messages one peer may leave unreceived before its sends wait.
         credit_messages: u32 = 16384, Count::any(256..=1 << 24);

@@ -1,5 +1,6 @@
 //! What a handshake gives us of a peer.
 
+use std::cell::OnceCell;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
@@ -10,7 +11,7 @@ use bellwire_core::{Refusal, View};
 
 use super::handshake::{Enclosure, Message};
 use super::heap::MAX_SEGMENTS;
-use crate::os::{self, Bell, Mapping, Socket};
+use crate::os::{self, Bell, Mapping, Socket, Vigil};
 
 #[derive(Debug)]
 pub(super) struct Contact {
@@ -20,6 +21,8 @@ pub(super) struct Contact {
     /// can do the same with ours and wants to.
     pid: Option<libc::pid_t>,
     socket: Arc<Socket>,
+    /// Made for the first copy. Without a descriptor for it, the bytes take the ring.
+    vigil: OnceCell<Vigil>,
     /// A bit for each segment of our heap that the peer has been sent.
     shared: u32,
     /// The segments of the peer's heap that it has named, by number.
@@ -52,7 +55,19 @@ impl Contact {
         let pid =
             socket.peer().ok().and_then(|(pid, _)| pid).filter(|_| may_copy && pidfd.is_some());
         let (bell, socket, segments) = (Bell(bell), Arc::clone(socket), Vec::new());
-        Ok((Self { bell, pidfd, pid, socket, shared: 0, segments, _mapping: mapping }, inbox))
+        Ok((
+            Self {
+                bell,
+                pidfd,
+                pid,
+                socket,
+                vigil: OnceCell::new(),
+                shared: 0,
+                segments,
+                _mapping: mapping,
+            },
+            inbox,
+        ))
     }
 
     /// Sends the peer a segment of our heap unless it has it, and returns whether it has now.
@@ -71,11 +86,14 @@ impl Contact {
     /// The PID, while it is still the peer's: the pidfd tells of death, and the socket of `exec`.
     fn live_pid(&self) -> Result<libc::pid_t, CopyError> {
         let (pid, pidfd) = self.pid.zip(self.pidfd.as_ref()).ok_or(CopyError::Denied)?;
-        if os::has_ended(pidfd.as_fd(), Some(self.socket.as_fd())) {
-            Err(CopyError::Gone)
-        } else {
-            Ok(pid)
-        }
+        let vigil = match self.vigil.get() {
+            Some(vigil) => vigil,
+            None => {
+                let vigil = Vigil::new(pidfd, &*self.socket).map_err(|_| CopyError::Gone)?;
+                self.vigil.get_or_init(|| vigil)
+            }
+        };
+        if vigil.is_over() { Err(CopyError::Gone) } else { Ok(pid) }
     }
 
     /// # Safety

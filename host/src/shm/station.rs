@@ -248,8 +248,7 @@ impl Station {
     pub(super) fn listen(&mut self, link: Link) {
         while let Some(line) = self.lines.get_mut(&link).filter(|line| line.phase != Phase::Down) {
             // Asked first, so that the peer's last words are read before its death is believed.
-            let is_dead =
-                line.pidfd.as_ref().is_some_and(|pidfd| os::has_ended(pidfd.as_fd(), None));
+            let is_dead = line.pidfd.as_ref().is_some_and(|pidfd| os::has_ended(pidfd.as_fd()));
             let result = match (Message::receive(&line.socket), line.phase) {
                 (Heard::Nothing, _) if !is_dead => return,
                 (Heard::Nothing | Heard::End, _) => {

@@ -19,8 +19,7 @@ mod pull;
 mod sleep;
 mod wire;
 
-use core::num::NonZeroUsize;
-use core::ptr::{self, NonNull};
+use core::ptr::NonNull;
 
 pub use inbox::{Geometry, Inbox, InboxError};
 pub use os::{CopyError, Identity, News, Os};
@@ -32,8 +31,7 @@ use self::wire::Control;
 use super::{Event, Full, Gather, GetError, Glance, Header, Key, Link, Transport};
 use crate::list::NIL;
 use crate::memory::{ChunkSource, OutOfMemory};
-use crate::ring::prefetch::{self, Intent};
-use crate::ring::{Corrupt, Frame, INLINE_BYTES, mpsc};
+use crate::ring::{Corrupt, Frame, Room, mpsc};
 use crate::{Error, View, Violation};
 
 /// The shared-memory transport.
@@ -45,7 +43,7 @@ pub struct Shm<O, S: ChunkSource> {
     /// The lane that was read last.
     last: u32,
     /// Where our next frame to the hot lane's peer goes, if we have waited since its last one.
-    reply_line: Option<NonZeroUsize>,
+    reply_room: Option<Room>,
     /// Whether a ring may be due to be freed, or a nap to be ended.
     is_unsettled: bool,
     /// Rotates lanes, the shared ring and chores, so that none can starve the others.
@@ -73,7 +71,7 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
         Ok(Self {
             hot: NIL,
             last: NIL,
-            reply_line: None,
+            reply_room: None,
             is_unsettled: false,
             turn: 0,
             lanes: lanes::Lanes::new(source.clone(), inbox.geometry().lanes)?,
@@ -289,7 +287,7 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
             Some(lane) if lane.consumer.is_ready() => lane,
             hot => {
                 if let Some(lane) = hot {
-                    self.reply_line = self.peers.outbox(lane.link).and_then(|it| it.next_line());
+                    self.reply_room = self.peers.outbox(lane.link).and_then(|it| it.next_room());
                 }
                 return if self.is_stirring() { Glance::Unsure } else { Glance::Nothing };
             }
@@ -297,14 +295,10 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
         // SAFETY: a frame is ready, and the lane is freed only by the next poll, tick or arm.
         match unsafe { lane.consumer.peek() } {
             Ok(Frame { header, payload }) if !Control::is_control(header) => {
-                // A short frame that we were waiting for is likely to get a short reply, and the
-                // peer is polling the line for that. Taking it now overlaps the hand-over with our
-                // work. A longer reply would give the peer time to take it back.
-                if let Some(line) = self.reply_line {
-                    self.reply_line = None;
-                    if payload.len() <= INLINE_BYTES {
-                        prefetch::line(ptr::without_provenance(line.get()), Intent::Write);
-                    }
+                // A frame that we were waiting for is likely to be answered.
+                if let Some(room) = self.reply_room {
+                    self.reply_room = None;
+                    room.prepare_reply(payload);
                 }
                 let link = lane.link;
                 lane.consumer.pass(payload.len());

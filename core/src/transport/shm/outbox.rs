@@ -1,12 +1,10 @@
 //! Writing to one peer's inbox.
 
-use core::num::NonZeroUsize;
-
 use super::inbox::{Cell, Inbox};
 use super::wire::{Control, Grant};
 use super::{Identity, Os, sleep};
 use crate::View;
-use crate::ring::{INLINE_BYTES, mpsc, spsc};
+use crate::ring::{INLINE_BYTES, Room, mpsc, spsc};
 use crate::sync::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use crate::sync::{compiler_fence, fence};
 use crate::transport::{Full, Gather, Header, Link};
@@ -110,8 +108,8 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub(super) fn next_line(&self) -> Option<NonZeroUsize> {
-        self.lane.as_ref()?.next_line()
+    pub(super) fn next_room(&self) -> Option<Room> {
+        self.lane.as_ref()?.next_room()
     }
 
     /// Whether another `send` may succeed.

@@ -100,10 +100,10 @@ impl Pull {
         let header = Control::Help { offer: offer.index, ticket: offer.ticket.bits() }.header();
         inbox.cell(self.link)?.offer(index).open(offer.ticket);
         // A ticket is spent only if it is sent, so the peer's ring bounds how stale one can get.
-        peer.outbox
-            .as_mut()?
-            .send(os, self.link, header, [plea.as_bytes().into(), View::EMPTY])
-            .ok()?;
+        let (outbox, payload) = (peer.outbox.as_mut()?, [plea.as_bytes().into(), View::EMPTY]);
+        if !outbox.send_fast(os, self.link, header, payload) {
+            outbox.send(os, self.link, header, payload).ok()?;
+        }
         peer.last_offer = offer.ticket;
         peer.offers |= 1u8.wrapping_shl(index);
         Some(offer)

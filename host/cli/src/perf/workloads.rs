@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use bellwire::{RecvRequest, Request, View, Worker};
 
 use super::pair::{Link, Workload};

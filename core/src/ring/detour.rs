@@ -1,0 +1,117 @@
+//! Sending long payloads through memory when that is quicker than from cache to cache.
+//!
+//! Between cores that share no cache, taking back each line that the consumer has read can cost
+//! three times as much as storing past the caches. Between cores that share one, it is the other way
+//! round. Threads move, and a virtual machine hides where, so the producer times both now and then.
+
+use core::arch::x86_64::{__m128i, _mm_lfence, _mm_mfence, _mm_sfence, _mm_stream_si128, _rdtsc};
+
+use crate::View;
+
+/// How many payloads share one timing of each way.
+const PERIOD: u8 = 64;
+
+#[derive(Debug, Default)]
+pub(super) struct Detour {
+    turn: u8,
+    is_taken: bool,
+    /// Cycles for each KiB, directly and by the detour. Zero until it has been timed.
+    costs: [u32; 2],
+}
+
+impl Detour {
+    /// Copies `bytes` to `out`, before any later store.
+    ///
+    /// # Safety
+    ///
+    /// `out` starts a line, has room for them and does not overlap them.
+    #[inline(never)]
+    pub(super) unsafe fn copy(&mut self, bytes: View<'_>, out: *mut u8) {
+        self.turn = self.turn.wrapping_add(1) % PERIOD;
+        let (is_timed, is_taken) = match self.turn {
+            0 => (true, false),
+            turn if turn == PERIOD / 2 => (true, true),
+            _ => (false, self.is_taken),
+        };
+        let start = is_timed.then(cycles);
+        // SAFETY: the caller's promise.
+        unsafe { if is_taken { stream(bytes, out) } else { bytes.copy_to_raw(out) } };
+        if let Some(start) = start {
+            let cost = (cycles().wrapping_sub(start) << 10).checked_div(bytes.len() as u64);
+            self.note(is_taken, cost.and_then(|cost| cost.try_into().ok()).unwrap_or(u32::MAX));
+        }
+    }
+
+    fn note(&mut self, is_taken: bool, cost: u32) {
+        let [direct, detour] = &mut self.costs;
+        let known = if is_taken { &mut *detour } else { &mut *direct };
+        // An interrupt or a page fault only ever adds time, so a figure rises slowly.
+        *known = if *known == 0 { cost } else { cost.min(known.saturating_add(*known / 4)) };
+        // The consumer pays for a detour too, so it must be clearly quicker.
+        self.is_taken = *direct > detour.saturating_add(*detour / 2);
+    }
+}
+
+/// The time, once every earlier store has left the core.
+fn cycles() -> u64 {
+    // SAFETY: every x86-64 CPU has these instructions.
+    unsafe {
+        _mm_mfence();
+        _mm_lfence();
+        _rdtsc()
+    }
+}
+
+/// # Safety
+///
+/// As for [`Detour::copy`].
+unsafe fn stream(bytes: View<'_>, out: *mut u8) {
+    let (lines, rest) = bytes.split_at(bytes.len() & !63);
+    let (from, to) = (lines.as_ptr().cast::<[__m128i; 4]>(), out.cast::<[__m128i; 4]>());
+    // SAFETY: whole lines go to aligned room for them, and the rest behind. The fence makes the
+    // streamed stores ordinary ones before anything else touches the room.
+    unsafe {
+        for line in 0..lines.len() / 64 {
+            for (index, part) in from.add(line).read_unaligned().into_iter().enumerate() {
+                _mm_stream_si128(to.add(line).cast::<__m128i>().add(index), part);
+            }
+        }
+        rest.copy_to_raw(out.add(lines.len()));
+        _mm_sfence();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_ways_copy_every_length_from_any_alignment() {
+        #[repr(align(64))]
+        struct Room([u8; 512]);
+        let source: [u8; 512] = core::array::from_fn(|at| (at % 251) as u8 + 1);
+        for is_taken in [false, true] {
+            for len in 0..400 {
+                let (mut room, bytes) = (Room([0; 512]), &source[len % 17..][..len]);
+                let mut detour = Detour { is_taken, ..Detour::default() };
+                // SAFETY: the room is aligned and longer.
+                unsafe { detour.copy(bytes.into(), room.0.as_mut_ptr()) };
+                assert_eq!(&room.0[..len], bytes);
+                assert!(room.0[len..].iter().all(|&byte| byte == 0));
+            }
+        }
+    }
+
+    #[test]
+    fn it_follows_a_lasting_change_and_not_one_slow_copy() {
+        let mut detour = Detour::default();
+        let mut time = |direct| {
+            detour.note(false, direct);
+            detour.note(true, 300);
+            detour.is_taken
+        };
+        assert_eq!([200, 1_000_000, 200].map(&mut time), [false; 3]);
+        assert_eq!([900; 5].map(&mut time), [false, false, false, true, true]);
+        assert!(!time(200));
+    }
+}
