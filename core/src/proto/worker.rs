@@ -11,7 +11,7 @@ use super::matching::Mailboxes;
 use super::message::Messages;
 use super::outgoing::{QUOTA, Queue};
 use super::remote::Remotes;
-use super::request::Requests;
+use super::request::{Requests, State};
 use super::wire::MAX_EAGER_BYTES;
 use super::{Config, EndpointId, Platform};
 use crate::arbiter::Arbiter;
@@ -301,8 +301,15 @@ unsafe fn in_place(payload: View<'_>) -> View<'static> {
     unsafe { View::from_raw(payload.as_ptr(), payload.len()) }
 }
 
+/// `{:#?}` also lists the requests that the protocols are working on, to show what a hang waits for.
 impl<P: Platform> fmt::Debug for Worker<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Worker").field(&self.stats()).finish()
+        let entries = if f.alternate() { &*self.requests.table } else { &[] };
+        let mut worker = f.debug_tuple("Worker");
+        worker.field(&self.stats());
+        for (index, entry) in (0..u32::MAX).zip(entries).filter(|(_, it)| it.state != State::Idle) {
+            worker.field(&format_args!("{:?} {:?} {:?}", entry.id(index), entry.state, entry.peer));
+        }
+        worker.finish()
     }
 }
