@@ -47,6 +47,7 @@ pub mod ring;
 mod sync;
 pub mod timer;
 pub mod transport;
+pub mod tray;
 mod view;
 
 pub use error::{Error, Fault, Refusal, Violation};

@@ -3,6 +3,7 @@
 use bellwire_core::proto::SendBuffer;
 use zerocopy::IntoBytes;
 
+use crate::duties::Caller;
 use crate::request::Started;
 use crate::transports::Host;
 use crate::worker::PROGRESS_BUDGET;
@@ -125,7 +126,7 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn begin_send_active(
+    pub(crate) fn begin_send_active(
         &mut self,
         peer: Endpoint,
         id: u16,
@@ -144,7 +145,7 @@ impl Worker {
         header: &[u8],
         payload: B,
     ) -> Request<B> {
-        if self.try_send_active(peer, id, header, payload.bytes()) {
+        if payload.bytes().is_some_and(|bytes| self.try_send_active(peer, id, header, bytes)) {
             return self.sent(payload);
         }
         self.send_owned(payload, |worker, buffer| {
@@ -152,8 +153,8 @@ impl Worker {
         })
     }
 
-    /// Waits for the next active message from any peer. To notice failures or a deadline meanwhile,
-    /// use [`try_recv_active`](Self::try_recv_active) with [`wait_for_event`](Self::wait_for_event).
+    /// Waits for the next active message from any peer. To notice failures meanwhile, use
+    /// [`try_recv_active`](Self::try_recv_active) with [`wait_for_event`](Self::wait_for_event).
     ///
     /// # Panics
     ///
@@ -162,6 +163,17 @@ impl Worker {
     pub fn recv_active(&mut self) -> Active<'_> {
         self.wait_for_active();
         self.take_active().expect("the worker was inherited through fork")
+    }
+
+    /// A [`recv_active`](Self::recv_active) that can fail, and so can be cut short.
+    ///
+    /// # Errors
+    ///
+    /// If a [deadline](Self::with_deadline) or an [`Interrupter`](crate::Interrupter) ends the call,
+    /// or the worker was inherited through `fork`.
+    pub fn next_active(&mut self) -> Result<Active<'_>> {
+        self.block_within(|worker| worker.engine.has_active().then_some(()))?;
+        Ok(self.recv_active())
     }
 
     /// Makes some progress, and returns the next active message if there is one.
@@ -175,13 +187,14 @@ impl Worker {
     fn wait_for_active(&mut self) {
         self.block_with::<true, _>(
             None,
+            Caller::Other,
             #[inline(always)]
             |worker| worker.engine.has_active().then_some(()),
         );
     }
 
     #[inline(always)]
-    fn take_active(&mut self) -> Option<Active<'_>> {
+    pub(crate) fn take_active(&mut self) -> Option<Active<'_>> {
         Some(Active { worker: self.orphanage.number, message: self.engine.active()? })
     }
 }

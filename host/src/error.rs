@@ -14,6 +14,15 @@ pub enum Error {
     /// An operation or its endpoint failed.
     #[error(transparent)]
     Failed(#[from] Cause),
+    /// An operation on a stream failed after it had sent or received some of its bytes.
+    #[error("{cause}, after {moved} bytes of the stream")]
+    #[non_exhaustive]
+    Partial {
+        /// How many, from the start of the buffer.
+        moved: usize,
+        /// Why no more.
+        cause: Cause,
+    },
     /// The bytes are not an address that this release can use.
     #[error(transparent)]
     Address(#[from] AddressError),
@@ -47,6 +56,20 @@ pub enum Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    /// Why an operation or its endpoint failed, if that is what happened.
+    pub fn cause(&self) -> Option<Cause> {
+        match *self {
+            Self::Truncated(_) => Some(Cause::Truncated),
+            Self::Failed(cause) | Self::Partial { cause, .. } => Some(cause),
+            _ => None,
+        }
+    }
+
+    /// How many bytes an operation on a stream had sent or received when it failed.
+    pub fn moved(&self) -> usize {
+        if let Self::Partial { moved, .. } = *self { moved } else { 0 }
+    }
+
     /// Whether the system has run out of something, and so may do better later.
     pub(crate) fn is_lack(&self) -> bool {
         matches!(self, Self::System { error, .. } if os::is_lack(error))

@@ -25,6 +25,11 @@
 //! | open memory to peers | [`Context::allocate`], [`Context::register`], [`Context::lend`], [`Region`] |
 //! | use a peer's memory | [`unpack`](Worker::unpack), [`put`](Worker::put), [`get`](Worker::get), [`fetch`](Worker::fetch), [`flush`](Worker::flush) |
 //! | move long messages fastest | [`Context::buffer`] |
+//! | move a stream of bytes | [`send_stream`](Worker::send_stream), [`recv_stream`](Worker::recv_stream) |
+//! | send what is not in one piece | [`datatype`] |
+//! | follow many operations | [`wait_any`](Worker::wait_any), [`RequestSet`], [`then`](Worker::then), [`Operation`] |
+//! | stop waiting | [`with_deadline`](Worker::with_deadline), [`interrupt`](Worker::interrupt) |
+//! | use one worker from many threads, or await it | [`SharedWorker`] |
 //! | sleep in your own event loop | [`arm`](Worker::arm), [`Waker`] |
 //! | learn that a peer is gone | [`next_failure`](Worker::next_failure), [`Filter::sent_by`] |
 //! | connect by socket address | [`listen`](Worker::listen), [`dial`](Worker::dial), [`Listener`] |
@@ -35,8 +40,12 @@
 mod active;
 mod address;
 mod buffer;
+mod cancel;
 mod choice;
 mod context;
+mod custom;
+pub mod datatype;
+mod duties;
 mod error;
 mod explain;
 mod links;
@@ -44,14 +53,18 @@ mod listener;
 mod monitor;
 mod orphans;
 mod os;
+mod payload;
 mod region;
 pub mod registration;
 mod remote;
 mod report;
 mod request;
 mod settings;
+mod several;
+mod shared;
 mod shm;
 mod sleep;
+mod stream;
 #[cfg(test)]
 #[path = "../../core/tests/suite/mod.rs"]
 mod suite;
@@ -63,21 +76,27 @@ mod worker;
 pub use active::Active;
 pub use address::{Address, AddressError, PeerId};
 pub use bellwire_core::proto::{
-    EndpointId as Endpoint, Envelope, Filter, Kept, Path, Signal, Stats as EngineStats,
+    EndpointId as Endpoint, Envelope, Fill, Filter, Kept, Path, Signal, Stats as EngineStats,
 };
 pub use bellwire_core::region::{Atomic, AtomicOp, KeyError, Rights, Word};
 pub use bellwire_core::{Error as Cause, Refusal, View, Violation};
 pub use buffer::Buffer;
+pub use cancel::Interrupter;
 pub use context::Context;
+pub use custom::{Completer, Custom, Operation};
 pub use error::{Error, Result};
 pub use explain::Explanation;
 pub use listener::{Incoming, Listener, Outgoing};
+pub use payload::{Payload, Plain, Room};
 pub use region::{Access, Allocated, Key, Region, Registered};
-pub use remote::Remote;
+pub use remote::{Fetch, Remote};
 pub use report::{BulkPath, Stats, TransportInfo, transports};
-pub use request::{Outcome, Payload, Plain, RecvRequest, Request};
+pub use request::{Handle, Outcome, Pending, RecvRequest, Request};
 pub use settings::{ByteSize, ParseError, Setting, Settings, SettingsError, TransportKind};
+pub use several::{RequestSet, Ticket};
+pub use shared::{ActiveMessage, Ending, SharedWorker, WorkerGuard};
 pub use sleep::Waker;
+pub use stream::{StreamRecv, StreamSend};
 pub use tag::Claimed;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

@@ -130,8 +130,7 @@ impl Worker {
         Ok(Listener(Native::new(desk.listen(address.into(), &self.listener_key()?)?)))
     }
 
-    /// Waits for a client at one of this worker's listeners. To keep to a deadline, use
-    /// [`Listener::try_next`] with [`wait_for_event`](Self::wait_for_event).
+    /// Waits for a client at one of this worker's listeners.
     ///
     /// # Errors
     ///
@@ -140,8 +139,7 @@ impl Worker {
         if listener.0.worker != self.address().worker() {
             return Err(Cause::StaleHandle.into());
         }
-        self.block_on(None, |_| listener.try_next().transpose())
-            .unwrap_or(Err(Cause::Forked.into()))
+        self.block_within(|_| listener.try_next().transpose())?
     }
 
     /// Makes an endpoint of a client from any worker's listener, and answers it with `data`.
@@ -176,7 +174,7 @@ impl Worker {
     ///
     /// [`Error::Rejected`], or why else the call has failed.
     pub fn wait_for_answer<'a>(&mut self, call: &'a Outgoing) -> Result<&'a [u8]> {
-        self.wait_for_answer_within(call, None).unwrap_or(Err(Cause::Forked.into()))
+        self.block_within(|worker| worker.answer_to(call))?
     }
 
     /// Like [`wait_for_answer`](Self::wait_for_answer), but gives `None` after `timeout`.
@@ -185,11 +183,13 @@ impl Worker {
         call: &'a Outgoing,
         timeout: Option<Duration>,
     ) -> Option<Result<&'a [u8]>> {
-        self.block_on(timeout, |worker| {
-            // The answer is stored before the endpoint fails.
-            let ended = worker.link(call.endpoint).err();
-            call.answer().or(ended.map(Err))
-        })
+        self.block_on(timeout, |worker| worker.answer_to(call))
+    }
+
+    pub(crate) fn answer_to<'a>(&self, call: &'a Outgoing) -> Option<Result<&'a [u8]>> {
+        // The answer is stored before the endpoint fails.
+        let ended = self.link(call.endpoint).err();
+        call.answer().or(ended.map(Err))
     }
 
     fn listener_key(&self) -> Result<Vec<u8>> {

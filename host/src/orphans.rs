@@ -1,33 +1,62 @@
-//! What becomes of handles that are dropped while the worker still has their operation.
+//! How other threads reach a worker: handles that are dropped while it still has their operation,
+//! completions of users' own operations, and interruptions.
 //!
-//! A handle carries only its worker's number, so that making and finishing one costs no reference
+//! A request carries only its worker's number, so that making and finishing one costs no reference
 //! count. Dropping one early is rare, and finds the worker through a table under a lock.
 
-use std::collections::{BTreeMap, HashMap};
-use std::mem;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use bellwire_core::proto::{MessageId, RequestId};
+use bellwire_core::tray::{Letter, Tray};
 
+use crate::Endpoint;
 use crate::os::Bell;
 use crate::os::fork::PerProcess;
-use crate::transports::Engine;
 
 pub(crate) enum Orphan {
-    /// A request, its buffer, and whether to cancel it.
+    /// A request, its buffer, and whether to interrupt it.
     Request(RequestId, Box<dyn Send>, bool),
     Message(MessageId),
+    /// A call to a listener that nobody waits for any more.
+    Endpoint(Endpoint),
+    /// The end of a user's own operation.
+    Completion(RequestId),
+    Interruption,
 }
 
-struct Doorstep {
-    orphans: Vec<Orphan>,
-    has_orphans: Arc<AtomicBool>,
-    bell: Option<Arc<Bell>>,
+#[derive(Debug)]
+pub(crate) struct Doorstep {
+    tray: Tray<Orphan>,
+    bell: Weak<Bell>,
 }
 
-fn doorsteps() -> MutexGuard<'static, BTreeMap<u64, Doorstep>> {
-    static DOORSTEPS: PerProcess<Mutex<BTreeMap<u64, Doorstep>>> = PerProcess::new();
+impl Doorstep {
+    pub(crate) fn post(&self, orphan: Orphan) {
+        let letter = NonNull::from(Box::leak(Box::new(Letter::new(orphan))));
+        // SAFETY: only `take` frees the letter.
+        let is_first = unsafe { self.tray.post(letter) };
+        if is_first && let Some(bell) = self.bell.upgrade() {
+            bell.ring();
+        }
+    }
+
+    pub(crate) fn take(&self) -> impl Iterator<Item = Orphan> + use<> {
+        // SAFETY: every letter is a box that `post` leaked, and is given out once.
+        self.tray.take().map(|letter| unsafe { Box::from_raw(letter.as_ptr()) }.open())
+    }
+}
+
+impl Drop for Doorstep {
+    fn drop(&mut self) {
+        self.take().for_each(drop);
+    }
+}
+
+fn doorsteps() -> MutexGuard<'static, BTreeMap<u64, Arc<Doorstep>>> {
+    static DOORSTEPS: PerProcess<Mutex<BTreeMap<u64, Arc<Doorstep>>>> = PerProcess::new();
     // Nothing that runs under it leaves a change half made.
     DOORSTEPS.get().lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -35,11 +64,10 @@ fn doorsteps() -> MutexGuard<'static, BTreeMap<u64, Doorstep>> {
 /// Hands an orphan to its worker, or drops it if the worker is gone and so is done with it.
 #[cold]
 pub(crate) fn abandon(worker: u64, orphan: Orphan) {
-    if let Some(doorstep) = doorsteps().get_mut(&worker) {
-        doorstep.orphans.push(orphan);
-        // ORDERING: the lock orders the orphan, and the bell this flag.
-        doorstep.has_orphans.store(true, Relaxed);
-        doorstep.bell.iter().for_each(|bell| bell.ring());
+    // A buffer's `Drop` may abandon others, so it must not run under the lock.
+    let doorstep = doorsteps().get(&worker).cloned();
+    if let Some(doorstep) = doorstep {
+        doorstep.post(orphan);
     }
 }
 
@@ -47,69 +75,26 @@ pub(crate) fn abandon(worker: u64, orphan: Orphan) {
 pub(crate) struct Orphanage {
     /// No other worker in this process ever has it.
     pub(crate) number: u64,
-    has_orphans: Arc<AtomicBool>,
-    /// The buffers of requests that are still under way.
-    buffers: HashMap<RequestId, Box<dyn Send>>,
+    pub(crate) doorstep: Arc<Doorstep>,
 }
 
 impl Orphanage {
     pub(crate) fn open(bell: &Arc<Bell>) -> Self {
         static WORKERS: AtomicU64 = AtomicU64::new(0);
-        let (number, has_orphans) = (WORKERS.fetch_add(1, Relaxed), Arc::<AtomicBool>::default());
-        let doorstep = Doorstep {
-            orphans: Vec::new(),
-            has_orphans: Arc::clone(&has_orphans),
-            bell: Some(Arc::clone(bell)),
-        };
-        doorsteps().insert(number, doorstep);
-        Self { number, has_orphans, buffers: HashMap::new() }
+        let number = WORKERS.fetch_add(1, Relaxed);
+        let doorstep = Arc::new(Doorstep { tray: Tray::new(), bell: Arc::downgrade(bell) });
+        doorsteps().insert(number, Arc::clone(&doorstep));
+        Self { number, doorstep }
     }
 
     #[inline(always)]
     pub(crate) fn has_new(&self) -> bool {
-        self.has_orphans.load(Relaxed)
+        !self.doorstep.tray.is_empty()
     }
 
-    /// Takes in new orphans, and frees the buffers of those that have ended.
-    #[inline(always)]
-    pub(crate) fn tend(&mut self, engine: &mut Engine) {
-        if self.has_new() || !self.buffers.is_empty() {
-            self.tend_now(engine);
-        }
-    }
-
-    #[cold]
-    fn tend_now(&mut self, engine: &mut Engine) {
-        let take = |doorstep: &mut Doorstep| mem::take(&mut doorstep.orphans);
-        let new = self
-            .has_orphans
-            .swap(false, Relaxed)
-            .then(|| doorsteps().get_mut(&self.number).map(take));
-        // A handle is the only holder of its id, so the engine accepts every one of them.
-        for orphan in new.flatten().unwrap_or_default() {
-            match orphan {
-                Orphan::Request(id, buffer, is_cancelled) => {
-                    self.buffers.insert(id, buffer);
-                    let _ = engine.watch(id);
-                    if is_cancelled {
-                        engine.cancel(id);
-                    }
-                }
-                Orphan::Message(id) => _ = engine.discard(id),
-            }
-        }
-        while let Some((id, _)) = engine.next_completion() {
-            self.buffers.remove(&id);
-        }
-    }
-
-    /// Ends the worker's part. If a peer `may_still_write`, no buffer of the worker's is ever freed.
-    pub(crate) fn close(&mut self, may_still_write: bool) {
-        if may_still_write {
-            mem::forget(mem::take(&mut self.buffers));
-            doorsteps().entry(self.number).and_modify(|doorstep| doorstep.bell = None);
-        } else {
-            doorsteps().remove(&self.number);
-        }
+    /// Lets orphans be freed from now on. Until then the table keeps those that nobody takes in.
+    pub(crate) fn close(&mut self) {
+        doorsteps().remove(&self.number);
+        self.doorstep.take().for_each(drop);
     }
 }

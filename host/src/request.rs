@@ -1,102 +1,104 @@
-//! Operations that are under way, and the buffers that they own.
+//! Operations that are under way, and waiting for one of them.
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::mem;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bellwire_core::proto::{Completion, RecvBuffer, RequestId, SendBuffer};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::duties::Caller;
 use crate::orphans::{self, Orphan};
 use crate::worker::NoUnwinding;
-use crate::{Cause, Envelope, Error, Result, Worker};
+use crate::{Cause, Envelope, Error, Payload, Result, Room, Worker};
 
-/// A type that messages can be made of: it has no padding, and any bytes are a valid value.
-///
-/// Integers, floats and arrays of them are plain. So is a `Copy` struct that derives `FromBytes`,
-/// `IntoBytes` and `Immutable` from the `zerocopy` crate. A type that holds a `bool`, a reference or
-/// a `Vec` is not, since a peer could then forge one:
-///
-/// ```compile_fail,E0277
-/// # fn f(worker: &mut bellwire::Worker) {
-/// worker.recv(7, &mut [false]);
-/// # }
-/// ```
-/// ```compile_fail,E0277
-/// # fn f(worker: &mut bellwire::Worker) {
-/// worker.recv(7, &mut [&0u8]);
-/// # }
-/// ```
-/// ```compile_fail,E0277
-/// # fn f(worker: &mut bellwire::Worker) {
-/// worker.start_recv(7, vec![vec![0u8]]);
-/// # }
-/// ```
-/// ```
-/// # fn f(worker: &mut bellwire::Worker) {
-/// worker.recv(7, &mut [0u8]);
-/// worker.start_recv(7, vec![[0.0f64; 3]]);
-/// # }
-/// ```
-pub trait Plain: Copy + FromBytes + IntoBytes + Immutable + Send + Sync + 'static {}
+/// Names an operation, so that it can be cancelled or given a deadline.
+pub trait Handle: sealed::Tracked {}
 
-impl<T: Copy + FromBytes + IntoBytes + Immutable + Send + Sync + 'static> Plain for T {}
+/// An operation whose result has yet to be taken, of whatever kind.
+pub trait Pending: Handle + sealed::Finish + Send + 'static {
+    /// What [`Worker::wait`] gives for it.
+    type Output
+    where
+        Self: Sized;
+}
 
-/// What a send can own while it is under way: a `Vec<T>`, an `Arc<[T]>` or a `&'static [T]`.
-pub trait Payload: sealed::Bytes + Send + 'static {}
+/// The kind of a [`Request`]: `()` for a send, [`Envelope`] for a receive, and
+/// [`StreamSend`](crate::StreamSend) or [`StreamRecv`](crate::StreamRecv).
+pub trait Outcome: sealed::Kind + 'static {
+    /// What it gives when it succeeds.
+    type Value;
+}
 
-impl<B: sealed::Bytes + Send + 'static> Payload for B {}
+pub(crate) mod sealed {
+    use super::{Completion, Outcome, Pending, RequestId, Result, Worker};
 
-/// What a request gives when it succeeds: `()` for a send, and an [`Envelope`] for a receive.
-pub trait Outcome: sealed::FromEnvelope {}
+    pub trait Tracked {
+        /// Its worker's number, and its request unless it ended as it started.
+        fn track(&self) -> (u64, Option<RequestId>);
 
-impl Outcome for () {}
-impl Outcome for Envelope {}
-
-mod sealed {
-    use super::{Arc, Envelope, IntoBytes, Plain};
-
-    /// The bytes stay where they are when the owner moves.
-    pub trait Bytes {
-        fn bytes(&self) -> &[u8];
+        /// Called before each cancel and interruption.
+        fn note_cancel(&self) {}
     }
 
-    impl<T: Plain> Bytes for Vec<T> {
-        fn bytes(&self) -> &[u8] {
-            self.as_slice().as_bytes()
-        }
+    pub trait Finish {
+        /// Waits for the end. `worker` is its own.
+        fn finish(self, worker: &mut Worker) -> <Self as Pending>::Output
+        where
+            Self: Pending + Sized;
     }
 
-    impl<T: Plain> Bytes for Arc<[T]> {
-        fn bytes(&self) -> &[u8] {
-            (**self).as_bytes()
-        }
+    pub trait Kind {
+        const IS_INTERRUPTED_BY_DROP: bool;
+
+        /// What an operation gives that has ended without a request, if this kind can.
+        fn at_once() -> Option<<Self as Outcome>::Value>
+        where
+            Self: Outcome;
+
+        fn judge(completion: Completion) -> Result<<Self as Outcome>::Value>
+        where
+            Self: Outcome;
+    }
+}
+
+impl Outcome for () {
+    type Value = ();
+}
+
+impl sealed::Kind for () {
+    const IS_INTERRUPTED_BY_DROP: bool = false;
+
+    #[inline(always)]
+    fn at_once() -> Option<()> {
+        Some(())
     }
 
-    impl<T: Plain> Bytes for &'static [T] {
-        fn bytes(&self) -> &[u8] {
-            (**self).as_bytes()
-        }
+    #[inline(always)]
+    fn judge(completion: Completion) -> Result<()> {
+        completion.result.map_err(Error::Failed)
+    }
+}
+
+impl Outcome for Envelope {
+    type Value = Self;
+}
+
+impl sealed::Kind for Envelope {
+    const IS_INTERRUPTED_BY_DROP: bool = true;
+
+    #[inline(always)]
+    fn at_once() -> Option<Self> {
+        None
     }
 
-    pub trait FromEnvelope: Sized {
-        /// What an operation gives if it can end without a request. Only a send can.
-        const AT_ONCE: Option<Self>;
-        fn from_envelope(envelope: Envelope) -> Self;
-    }
-
-    impl FromEnvelope for () {
-        const AT_ONCE: Option<()> = Some(());
-        fn from_envelope(_: Envelope) {}
-    }
-
-    impl FromEnvelope for Envelope {
-        const AT_ONCE: Option<Self> = None;
-        fn from_envelope(envelope: Envelope) -> Self {
-            envelope
+    #[inline(always)]
+    fn judge(completion: Completion) -> Result<Self> {
+        match completion.result {
+            Ok(()) => Ok(completion.envelope),
+            Err(Cause::Truncated) => Err(Error::Truncated(completion.envelope)),
+            Err(cause) => Err(Error::Failed(cause)),
         }
     }
 }
@@ -106,8 +108,8 @@ pub(crate) type Started = Result<Option<RequestId>, Cause>;
 
 /// An operation that owns its buffer, until [`Worker::wait`] gives that back.
 ///
-/// Dropping a receive cancels it, and loses the message if it has met one. Dropping a send lets it
-/// go on. Either way the buffer is freed when nothing can touch it any more.
+/// Dropping a receive [interrupts](Worker::interrupt) it, and loses what it has met. Dropping a send
+/// lets it go on. Either way the buffer is freed when nothing can touch it any more.
 #[must_use = "dropping a receive cancels it, and dropping a send hides its result"]
 pub struct Request<B: Send + 'static, T: Outcome = ()> {
     /// Present until `wait` takes it.
@@ -120,15 +122,39 @@ pub struct Request<B: Send + 'static, T: Outcome = ()> {
 /// A receive into a vector.
 pub type RecvRequest<T> = Request<Vec<T>, Envelope>;
 
+impl<B: Send + 'static, T: Outcome> Handle for Request<B, T> {}
+
+impl<B: Send + 'static, T: Outcome> Pending for Request<B, T> {
+    type Output = (Result<T::Value>, B);
+}
+
+impl<B: Send + 'static, T: Outcome> sealed::Tracked for Request<B, T> {
+    #[inline(always)]
+    fn track(&self) -> (u64, Option<RequestId>) {
+        (self.worker, self.started.ok().flatten())
+    }
+}
+
+impl<B: Send + 'static, T: Outcome> sealed::Finish for Request<B, T> {
+    #[inline(always)]
+    fn finish(mut self, worker: &mut Worker) -> <Self as Pending>::Output {
+        worker.id_of(&self);
+        let result = worker.finish::<T>(self.started);
+        let buffer = self.buffer.take().expect("only `wait` takes the buffer");
+        mem::forget(self);
+        (result, buffer)
+    }
+}
+
 impl<B: Send + 'static, T: Outcome> Drop for Request<B, T> {
     #[inline(always)]
     fn drop(&mut self) {
         #[cold]
-        fn abandon<B: Send + 'static>(worker: u64, id: RequestId, buffer: B, is_cancelled: bool) {
-            orphans::abandon(worker, Orphan::Request(id, Box::new(buffer), is_cancelled));
+        fn abandon<B: Send + 'static>(worker: u64, id: RequestId, buffer: B, interrupts: bool) {
+            orphans::abandon(worker, Orphan::Request(id, Box::new(buffer), interrupts));
         }
         if let (Ok(Some(id)), Some(buffer)) = (self.started, self.buffer.take()) {
-            abandon(self.worker, id, buffer, T::AT_ONCE.is_none());
+            abandon(self.worker, id, buffer, T::IS_INTERRUPTED_BY_DROP);
         }
     }
 }
@@ -140,79 +166,68 @@ impl<B: Send + 'static, T: Outcome> fmt::Debug for Request<B, T> {
 }
 
 impl Worker {
-    /// Waits for an operation to end, and gives back its result and its buffer.
+    /// Waits for an operation to end. For a [`Request`] it gives the result and the buffer.
     ///
     /// # Panics
     ///
     /// If the request is another worker's, as do all calls that take one.
     #[inline(always)]
-    pub fn wait<B: Send + 'static, T: Outcome>(
-        &mut self,
-        mut request: Request<B, T>,
-    ) -> (Result<T>, B) {
-        self.id_of(&request);
-        let result = self.finish(request.started);
-        let buffer = request.buffer.take().expect("only `wait` takes the buffer");
-        mem::forget(request);
-        (result, buffer)
+    pub fn wait<R: Pending>(&mut self, request: R) -> R::Output {
+        request.finish(self)
     }
 
     /// Makes some progress, and returns whether the operation has ended, so that
     /// [`wait`](Self::wait) would return at once.
     #[inline]
-    pub fn test<B: Send + 'static, T: Outcome>(&mut self, request: &Request<B, T>) -> bool {
-        let Some(id) = self.id_of(request) else { return true };
-        self.engine.has_ended(id) || (self.progress() && self.engine.has_ended(id))
+    pub fn test(&mut self, request: &(impl Pending + ?Sized)) -> bool {
+        self.has_ended(request) || (self.progress() && self.has_ended(request))
     }
 
-    /// Waits up to `timeout` for the operation to end, and returns whether it has.
-    pub fn wait_timeout<B: Send + 'static, T: Outcome>(
-        &mut self,
-        request: &Request<B, T>,
-        timeout: Duration,
-    ) -> bool {
-        let Some(id) = self.id_of(request) else { return true };
-        self.block_on(Some(timeout), |worker| worker.engine.has_ended(id).then_some(())).is_some()
-    }
-
-    /// Ends an operation with [`Cause::Cancelled`] if no peer knows of it yet: a receive that has
-    /// met no message, or a send that is still queued. Any other goes on, and `false` is returned.
-    pub fn cancel<B: Send + 'static, T: Outcome>(&mut self, request: &Request<B, T>) -> bool {
-        self.id_of(request).is_some_and(|id| self.engine.cancel(id))
+    /// Waits up to `timeout` for the operation to end, and returns whether it has. If not, it goes on.
+    pub fn wait_timeout(&mut self, request: &(impl Pending + ?Sized), timeout: Duration) -> bool {
+        self.block_on(Some(timeout), |worker| worker.has_ended(request).then_some(())).is_some()
     }
 
     #[inline(always)]
-    fn id_of<B: Send + 'static, T: Outcome>(&self, request: &Request<B, T>) -> Option<RequestId> {
-        assert!(request.worker == self.orphanage.number, "the request belongs to another worker");
-        request.started.ok().flatten()
+    pub(crate) fn has_ended(&self, request: &(impl Pending + ?Sized)) -> bool {
+        self.id_of(request).is_none_or(|id| self.engine.has_ended(id))
+    }
+
+    #[inline(always)]
+    pub(crate) fn id_of(&self, request: &(impl sealed::Tracked + ?Sized)) -> Option<RequestId> {
+        let (worker, id) = request.track();
+        assert!(worker == self.orphanage.number, "the request belongs to another worker");
+        id
     }
 
     /// Waits for the operation to end. It does not unwind.
     #[inline(always)]
-    fn finish<T: Outcome>(&mut self, started: Started) -> Result<T> {
-        let id = match (started, T::AT_ONCE) {
+    pub(crate) fn finish<T: Outcome>(&mut self, started: Started) -> Result<T::Value> {
+        let id = match (started, T::at_once()) {
             (Ok(Some(id)), _) => id,
-            (Ok(None), Some(outcome)) => return Ok(outcome),
+            (Ok(None), Some(value)) => return Ok(value),
             (Ok(None), None) => return Err(Error::Failed(Cause::StaleHandle)),
             (Err(cause), _) => return Err(Error::Failed(cause)),
         };
+        match self.completion(id) {
+            Some(completion) => T::judge(completion),
+            None => Err(Error::Failed(Cause::Forked)),
+        }
+    }
+
+    /// Waits for a request's completion. There is none in a forked child.
+    #[inline(always)]
+    pub(crate) fn completion(&mut self, id: RequestId) -> Option<Completion> {
         if !self.engine.has_ended(id) {
             self.wait_for(id);
         }
-        match self.engine.take(id) {
-            Some(Completion { envelope, result: Ok(()), .. }) => Ok(T::from_envelope(envelope)),
-            Some(Completion { envelope, result: Err(Cause::Truncated), .. }) => {
-                Err(Error::Truncated(envelope))
-            }
-            Some(Completion { result: Err(cause), .. }) => Err(Error::Failed(cause)),
-            None => Err(Error::Failed(Cause::Forked)),
-        }
+        self.engine.take(id)
     }
 
     #[inline(never)]
     fn wait_for(&mut self, id: RequestId) {
         let guard = NoUnwinding;
-        if !(self.step_inline() && self.engine.has_ended(id)) {
+        if !(self.step_inline(Caller::Wait(id)) && self.engine.has_ended(id)) {
             self.spin_for(id);
         }
         guard.end(());
@@ -222,9 +237,21 @@ impl Worker {
     fn spin_for(&mut self, id: RequestId) {
         self.block_with::<true, _>(
             None,
+            Caller::Wait(id),
             #[inline(always)]
             |worker| worker.engine.has_ended(id).then_some(()),
         );
+    }
+
+    /// Runs an operation to its end. It neither returns nor unwinds before that.
+    #[inline(always)]
+    pub(crate) fn run<T: Outcome>(
+        &mut self,
+        start: impl FnOnce(&mut Self) -> Started,
+    ) -> Result<T::Value> {
+        let guard = NoUnwinding;
+        let started = guard.end(start(self));
+        self.finish::<T>(started)
     }
 
     /// Runs a send from borrowed memory to its end.
@@ -234,11 +261,12 @@ impl Worker {
         bytes: &[u8],
         start: impl FnOnce(&mut Self, SendBuffer) -> Started,
     ) -> Result<()> {
-        let guard = NoUnwinding;
-        // SAFETY: the borrow lasts until this returns, which is not before the operation has ended.
-        let started = start(self, unsafe { SendBuffer::from_raw(bytes.into()) });
-        let started = guard.end(started);
-        self.finish(started)
+        // SAFETY: the borrow lasts until `run` returns.
+        let buffer = unsafe { SendBuffer::from_raw(bytes.into()) };
+        self.run::<()>(
+            #[inline(always)]
+            |worker| start(worker, buffer),
+        )
     }
 
     /// Runs a receive into borrowed memory to its end.
@@ -252,54 +280,53 @@ impl Worker {
         bytes: NonNull<[u8]>,
         start: impl FnOnce(&mut Self, RecvBuffer) -> Result<RequestId, Cause>,
     ) -> Result<Envelope> {
-        let guard = NoUnwinding;
-        // SAFETY: this does not return before the operation has ended.
-        let started = start(self, unsafe { RecvBuffer::from_raw(bytes) });
-        let started = guard.end(started);
-        self.finish(started.map(Some))
+        // SAFETY: the caller's promise lasts until `run` returns.
+        let buffer = unsafe { RecvBuffer::from_raw(bytes) };
+        self.run::<Envelope>(
+            #[inline(always)]
+            |worker| start(worker, buffer).map(Some),
+        )
+    }
+
+    /// A request that keeps `buffer` out of reach until the operation has ended, and hands it to the
+    /// orphanage if it is dropped.
+    #[inline(always)]
+    pub(crate) fn request<B: Send, T: Outcome>(
+        &self,
+        buffer: B,
+        started: Started,
+    ) -> Request<B, T> {
+        let worker = self.orphanage.number;
+        Request { buffer: Some(buffer), started, worker, outcome: PhantomData }
     }
 
     /// The request of a send that has ended already.
     #[inline(always)]
     pub(crate) fn sent<B: Payload>(&mut self, payload: B) -> Request<B> {
-        self.send_owned(payload, |_, _| Ok(None))
+        self.request(payload, Ok(None))
     }
 
     /// Starts a send that owns its payload.
     #[inline(always)]
-    pub(crate) fn send_owned<B: Payload>(
+    pub(crate) fn send_owned<B: Payload, T: Outcome>(
         &mut self,
-        payload: B,
+        mut payload: B,
         start: impl FnOnce(&mut Self, SendBuffer) -> Started,
-    ) -> Request<B> {
-        // SAFETY: the bytes do not move with their owner, which the request keeps out of reach until
-        // the operation has ended, and hands to the orphanage if it is dropped.
-        let started = start(self, unsafe { SendBuffer::from_raw(payload.bytes().into()) });
-        Request {
-            buffer: Some(payload),
-            started,
-            worker: self.orphanage.number,
-            outcome: PhantomData,
-        }
+    ) -> Request<B, T> {
+        // SAFETY: the request has the payload from here on.
+        let started = start(self, unsafe { payload.lend() });
+        self.request(payload, started)
     }
 
     /// Starts a receive that owns its buffer.
     #[inline(always)]
-    pub(crate) fn recv_owned<T: Plain>(
+    pub(crate) fn recv_owned<B: Room, T: Outcome, I: Into<Option<RequestId>>>(
         &mut self,
-        mut buffer: Vec<T>,
-        start: impl FnOnce(&mut Self, RecvBuffer) -> Result<RequestId, Cause>,
-    ) -> RecvRequest<T> {
-        // SAFETY: as for a send, and any bytes are a valid `T`.
-        let started = start(self, unsafe {
-            RecvBuffer::from_raw(buffer.as_mut_slice().as_mut_bytes().into())
-        })
-        .map(Some);
-        Request {
-            buffer: Some(buffer),
-            started,
-            worker: self.orphanage.number,
-            outcome: PhantomData,
-        }
+        mut buffer: B,
+        start: impl FnOnce(&mut Self, RecvBuffer) -> Result<I, Cause>,
+    ) -> Request<B, T> {
+        // SAFETY: the request has the buffer from here on.
+        let started = start(self, unsafe { buffer.lend() }).map(Into::into);
+        self.request(buffer, started)
     }
 }

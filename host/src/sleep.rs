@@ -10,6 +10,7 @@ use std::time::Duration;
 use bellwire_hal::Clock;
 
 use crate::Worker;
+use crate::duties::Caller;
 use crate::os::{self, Alarm, Bell, Epoll, Monotonic, Origin};
 
 /// How many polls share one look at the clock.
@@ -55,7 +56,7 @@ pub(crate) struct Sleeper {
     pub(crate) descriptor: Arc<Epoll>,
     waker: Waker,
     alarm: Alarm,
-    spin_ns: u64,
+    pub(crate) spin_ns: u64,
     crowded_until_ns: u64,
     crowded_ns: u64,
 }
@@ -167,15 +168,17 @@ impl Worker {
         }
     }
 
-    fn arm_for_work(&mut self) -> bool {
+    pub(crate) fn arm_for_work(&mut self) -> bool {
         if self.sleeper.is_inherited() {
             return false;
         }
         // Whoever rings has stored its reason first, so a reason is either seen below or rings anew.
         self.sleeper.waker.bell.clear();
-        !self.orphanage.has_new()
-            && self.engine.arm()
-            && self.sleeper.alarm.set(self.engine.deadline_ns()).is_ok()
+        if self.has_duties_due() || !self.engine.arm() {
+            return false;
+        }
+        let alarm_ns = self.engine.deadline_ns().into_iter().chain(self.duties.alarm_ns()).min();
+        self.sleeper.alarm.set(alarm_ns).is_ok()
     }
 
     /// Makes progress until `ready` gives a value or the time is up.
@@ -185,7 +188,7 @@ impl Worker {
         timeout: Option<Duration>,
         ready: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
-        self.block_with::<false, T>(timeout, ready)
+        self.block_with::<false, T>(timeout, Caller::Other, ready)
     }
 
     /// [`block_on`](Self::block_on), with its own copy of the receive path if it `IS_HOT`.
@@ -193,9 +196,10 @@ impl Worker {
     pub(crate) fn block_with<const IS_HOT: bool, T>(
         &mut self,
         timeout: Option<Duration>,
+        caller: Caller,
         ready: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
-        self.block_in::<IS_HOT, T>(Wait::new(timeout, false), ready)
+        self.block_in::<IS_HOT, T>(Wait::new(timeout, false), caller, ready)
     }
 
     /// [`block_on`](Self::block_on) for a change in memory, which wakes nobody.
@@ -205,13 +209,18 @@ impl Worker {
         timeout: Option<Duration>,
         ready: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
-        self.block_in::<false, T>(Wait { is_watching: true, ..Wait::new(timeout, false) }, ready)
+        self.block_in::<false, T>(
+            Wait { is_watching: true, ..Wait::new(timeout, false) },
+            Caller::Other,
+            ready,
+        )
     }
 
     #[inline(always)]
     fn block_in<const IS_HOT: bool, T>(
         &mut self,
         mut wait: Wait,
+        caller: Caller,
         mut ready: impl FnMut(&mut Self) -> Option<T>,
     ) -> Option<T> {
         let mut polls = 0u32;
@@ -219,7 +228,7 @@ impl Worker {
             if let Some(value) = ready(self) {
                 return Some(value);
             }
-            if if IS_HOT { self.step_inline() } else { self.step() } {
+            if if IS_HOT { self.step_inline(caller) } else { self.step() } {
                 wait.idle_since_ns = None;
                 if wait.deadline_ns.is_none() {
                     continue;
@@ -242,7 +251,12 @@ impl Worker {
         {
             return false;
         }
-        let idle_ns = now_ns - *wait.idle_since_ns.get_or_insert(now_ns);
+        // The last step may have been the one that the caller is waiting for.
+        let Some(idle_since_ns) = wait.idle_since_ns else {
+            wait.idle_since_ns = Some(now_ns);
+            return true;
+        };
+        let idle_ns = now_ns - idle_since_ns;
         if self.sleeper.is_time_to_sleep(now_ns, idle_ns)
             && self.arm_for_work()
             && !(wait.is_wakeable && self.sleeper.waker.is_woken.load(Relaxed))

@@ -3,14 +3,12 @@
 use std::mem;
 use std::ptr::NonNull;
 
-use bellwire_core::proto::{MessageId, SendBuffer};
+use bellwire_core::proto::{MessageId, RecvBuffer, RequestId, SendBuffer};
 use zerocopy::IntoBytes;
 
 use crate::orphans::{self, Orphan};
 use crate::request::Started;
-use crate::{
-    Cause, Endpoint, Envelope, Filter, Payload, Plain, RecvRequest, Request, Result, Worker,
-};
+use crate::{Cause, Endpoint, Envelope, Filter, Payload, Plain, Request, Result, Room, Worker};
 
 /// A message that has been set aside, so that only [`Worker::recv_claimed`] or
 /// [`Worker::start_recv_claimed`] can receive it. Dropping it discards the message.
@@ -28,16 +26,16 @@ impl Claimed {
         self.envelope
     }
 
-    /// Gives the message to `start`, which is to make a request of it.
-    fn redeem<T>(
+    /// Starts to receive the message.
+    pub(crate) fn redeem(
         self,
         worker: &mut Worker,
-        start: impl FnOnce(&mut Worker, MessageId) -> Result<T, Cause>,
-    ) -> Result<T, Cause> {
+        buffer: RecvBuffer,
+    ) -> Result<RequestId, Cause> {
         if self.worker != worker.orphanage.number {
             return Err(Cause::StaleHandle);
         }
-        start(worker, self.id).inspect(|_| mem::forget(self))
+        worker.engine.recv_claimed(self.id, buffer).inspect(|_| mem::forget(self))
     }
 }
 
@@ -79,7 +77,7 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn begin_send(&mut self, peer: Endpoint, tag: u64, buffer: SendBuffer) -> Started {
+    pub(crate) fn begin_send(&mut self, peer: Endpoint, tag: u64, buffer: SendBuffer) -> Started {
         self.engine.send(peer, tag, buffer)
     }
 
@@ -97,7 +95,7 @@ impl Worker {
     /// Starts a [`send`](Self::send) without waiting.
     #[inline(always)]
     pub fn start_send<B: Payload>(&mut self, peer: Endpoint, tag: u64, data: B) -> Request<B> {
-        if self.try_send(peer, tag, data.bytes()) {
+        if data.bytes().is_some_and(|bytes| self.try_send(peer, tag, bytes)) {
             return self.sent(data);
         }
         self.send_owned(data, |worker, buffer| worker.begin_send(peer, tag, buffer))
@@ -151,14 +149,14 @@ impl Worker {
         Ok((envelope, bytes))
     }
 
-    /// Starts a [`recv`](Self::recv) without waiting. The vector's length is the room there is, and
+    /// Starts a [`recv`](Self::recv) without waiting. A vector's length is the room there is, and
     /// does not change.
     #[inline(always)]
-    pub fn start_recv<T: Plain>(
+    pub fn start_recv<B: Room>(
         &mut self,
         filter: impl Into<Filter>,
-        buffer: Vec<T>,
-    ) -> RecvRequest<T> {
+        buffer: B,
+    ) -> Request<B, Envelope> {
         let filter = filter.into();
         self.recv_owned(
             buffer,
@@ -174,8 +172,7 @@ impl Worker {
     /// Why the endpoint has ended, if the filter insists on it.
     pub fn probe(&mut self, filter: impl Into<Filter>) -> Result<Envelope> {
         let filter = filter.into();
-        let found = self.block_on(None, |worker| worker.engine.probe(filter).transpose());
-        Ok(found.unwrap_or(Err(Cause::Cancelled))?)
+        Ok(self.block_within(|worker| worker.engine.probe(filter).transpose())??)
     }
 
     /// Makes some progress, and then is a [`probe`](Self::probe) that does not wait.
@@ -195,8 +192,12 @@ impl Worker {
     /// As for `probe`.
     pub fn try_claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claimed>> {
         self.progress();
+        self.claim_arrived(filter.into())
+    }
+
+    pub(crate) fn claim_arrived(&mut self, filter: Filter) -> Result<Option<Claimed>> {
         let worker = self.orphanage.number;
-        Ok(self.engine.claim(filter.into())?.map(|(id, envelope)| Claimed { id, envelope, worker }))
+        Ok(self.engine.claim(filter)?.map(|(id, envelope)| Claimed { id, envelope, worker }))
     }
 
     /// Receives a claimed message, tagged or active.
@@ -209,21 +210,17 @@ impl Worker {
         message: Claimed,
         buffer: &mut [T],
     ) -> Result<Envelope> {
-        let start = |worker: &mut Self, buffer| {
-            message.redeem(worker, |worker, id| worker.engine.recv_claimed(id, buffer))
-        };
+        let start = |worker: &mut Self, buffer| message.redeem(worker, buffer);
         // SAFETY: the buffer is borrowed exclusively, and any bytes are a valid `T`.
         unsafe { self.recv_borrowed(buffer.as_mut_bytes().into(), start) }
     }
 
     /// Starts a [`recv_claimed`](Self::recv_claimed) without waiting.
-    pub fn start_recv_claimed<T: Plain>(
+    pub fn start_recv_claimed<B: Room>(
         &mut self,
         message: Claimed,
-        buffer: Vec<T>,
-    ) -> RecvRequest<T> {
-        self.recv_owned(buffer, |worker, buffer| {
-            message.redeem(worker, |worker, id| worker.engine.recv_claimed(id, buffer))
-        })
+        buffer: B,
+    ) -> Request<B, Envelope> {
+        self.recv_owned(buffer, |worker, buffer| message.redeem(worker, buffer))
     }
 }

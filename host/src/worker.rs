@@ -9,6 +9,7 @@ use bellwire_core::proto::{Config, Progress};
 use bellwire_core::transport::Link;
 
 use crate::context::Shared;
+use crate::duties::{Caller, Duties};
 use crate::links::Links;
 use crate::orphans::Orphanage;
 use crate::os::{Monotonic, Native, Pages};
@@ -33,10 +34,11 @@ const DROP_PATIENCE: Duration = Duration::from_millis(250);
 pub struct Worker {
     pub(crate) engine: Engine,
     pub(crate) orphanage: Orphanage,
+    pub(crate) duties: Duties,
     pub(crate) sleeper: Native<Sleeper>,
     pub(crate) pages: Pages,
     pub(crate) initiator: Native<Initiator>,
-    failures: VecDeque<(Endpoint, Cause)>,
+    pub(crate) failures: VecDeque<(Endpoint, Cause)>,
     links: Links,
 }
 
@@ -69,7 +71,17 @@ impl Worker {
         let initiator = Native::new(Initiator::new(context.shm.clone()));
         let orphanage = Orphanage::open(sleeper.bell());
         let sleeper = Native::new(sleeper);
-        Ok(Self { engine, orphanage, sleeper, pages, initiator, failures: VecDeque::new(), links })
+        let duties = Duties::default();
+        Ok(Self {
+            engine,
+            orphanage,
+            duties,
+            sleeper,
+            pages,
+            initiator,
+            failures: VecDeque::new(),
+            links,
+        })
     }
 
     /// What peers need to connect to this worker.
@@ -116,9 +128,10 @@ impl Worker {
     }
 
     /// Waits until every operation under way with `peer` has ended, and closes the endpoint for
-    /// both sides.
+    /// both sides. A [deadline](Self::with_deadline) or an interruption makes an abort of it.
     pub fn close(&mut self, peer: Endpoint) {
-        self.block_on(None, |worker| (worker.engine.pending(peer).unwrap_or(0) == 0).then_some(()));
+        let is_idle = |worker: &mut Self| worker.engine.pending(peer).unwrap_or(0) == 0;
+        let _ = self.block_within(|worker| is_idle(worker).then_some(()));
         self.abort(peer);
     }
 
@@ -135,26 +148,46 @@ impl Worker {
     }
 
     /// Moves messages for a bounded time, and returns whether there was anything to do.
+    ///
+    /// # Panics
+    ///
+    /// If a [callback](Self::then) has.
     #[inline(never)]
     pub fn progress(&mut self) -> bool {
         let mut events = 0;
-        while events < PROGRESS_BUDGET && self.step_inline() {
+        while events < PROGRESS_BUDGET && self.step_inline(Caller::Progress) {
             events += 1;
         }
         events != 0
     }
 
+    /// [`progress`](Self::progress) that does not pass on the panic of a callback.
+    pub(crate) fn advance(&mut self) -> bool {
+        (0..PROGRESS_BUDGET).take_while(|_| self.step()).count() != 0
+    }
+
     /// Handles one event, and returns whether there was one.
     #[inline(never)]
     pub(crate) fn step(&mut self) -> bool {
-        self.step_inline()
+        self.step_inline(Caller::Other)
     }
 
     /// [`step`](Self::step), for the few loops that are worth a copy of the receive path.
     #[inline(always)]
-    pub(crate) fn step_inline(&mut self) -> bool {
-        // A dropped receive is cancelled before any message can meet it.
-        self.orphanage.tend(&mut self.engine);
+    pub(crate) fn step_inline(&mut self, caller: Caller) -> bool {
+        if self.orphanage.has_new() || self.duties.is_busy {
+            return self.step_with_duties(caller);
+        }
+        self.poll_engine_inline()
+    }
+
+    #[inline(never)]
+    pub(crate) fn poll_engine(&mut self) -> bool {
+        self.poll_engine_inline()
+    }
+
+    #[inline(always)]
+    fn poll_engine_inline(&mut self) -> bool {
         match self.engine.poll() {
             Progress::Idle => return false,
             Progress::Failed(peer, cause) => self.note_failure(peer, cause),
@@ -179,11 +212,14 @@ impl Drop for Worker {
         if self.sleeper.is_inherited() {
             return;
         }
+        self.duties.holds_callbacks = true;
         let shut_down = |worker: &mut Self| worker.engine.shut_down().then_some(());
         let guard = NoUnwinding;
         let is_quiet = guard.end(self.block_on(Some(DROP_PATIENCE), shut_down)).is_some();
-        self.orphanage.close(!is_quiet);
-        if !is_quiet {
+        if is_quiet {
+            self.orphanage.close();
+        } else {
+            self.duties.leak();
             log::warn!(
                 "a peer is stopped in the middle of a write, so this worker's buffers are leaked"
             );

@@ -6,7 +6,7 @@ use bellwire_core::proto::{RecvBuffer, SendBuffer};
 use zerocopy::IntoBytes;
 
 use super::Remote;
-use crate::{Payload, Plain, RecvRequest, Request, Result, Signal, Worker};
+use crate::{Envelope, Payload, Plain, Request, Result, Room, Signal, Worker};
 
 impl Worker {
     /// Writes `data` to the byte at `offset` in a region and on, and waits until `data` is ours again.
@@ -121,13 +121,13 @@ impl Worker {
         self.run_borrowed(|worker| worker.engine.get(&remote.route, offset, buffer)).map(drop)
     }
 
-    /// Starts a [`get`](Self::get) of the vector's length without waiting.
-    pub fn start_get<T: Plain>(
+    /// Starts a [`get`](Self::get) of the buffer's length without waiting.
+    pub fn start_get<B: Room>(
         &mut self,
         remote: &Remote,
         offset: usize,
-        buffer: Vec<T>,
-    ) -> RecvRequest<T> {
+        buffer: B,
+    ) -> Request<B, Envelope> {
         self.recv_owned(buffer, |worker, buffer| {
             worker.count(0)?;
             let id = worker.engine.start_get(&remote.route, offset, buffer)?;

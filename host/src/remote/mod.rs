@@ -6,6 +6,7 @@ mod atomics;
 mod batches;
 mod copies;
 mod order;
+mod pending;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 use bellwire_core::proto as engine;
 
+pub use self::pending::Fetch;
 use crate::region::Borrowed;
 use crate::request::Started;
 use crate::shm::Service;
@@ -153,7 +155,7 @@ impl Worker {
         }
         if self.initiator.allowance_bytes < 0 {
             self.initiator.allowance_bytes = ALLOWANCE_BYTES;
-            self.progress();
+            self.advance();
             self.release_mappings();
         }
         Ok(())
@@ -189,6 +191,6 @@ impl Worker {
 
     fn await_end(&mut self, started: Started) -> Result<u64, Cause> {
         let Some(id) = started? else { return Ok(0) };
-        self.block_on(None, |worker| worker.engine.take(id)).ok_or(Cause::Forked)?.into_fetched()
+        self.completion(id).ok_or(Cause::Forked)?.into_fetched()
     }
 }

@@ -74,7 +74,7 @@ fn sends_that_have_ended_outlive_an_exit_however_late_the_receiver_is() {
             let sends: Vec<_> =
                 (0..2000).map(|n| worker.start_send(parent, n, pattern(n, 4000))).collect();
             linger(worker, Duration::from_millis(100));
-            scene.parent().tell(sends.iter().take_while(|send| worker.test(send)).count());
+            scene.parent().tell(sends.iter().take_while(|&send| worker.test(send)).count());
             process::exit(0);
         });
         // The sender gets its credit first, so that only the sockets hold it back.
