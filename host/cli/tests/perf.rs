@@ -11,7 +11,10 @@ use serde_json::Value;
 
 /// How long a run may take on a crowded machine.
 const WATCHDOG: Duration = Duration::from_secs(300);
-const TESTS: [&str; 5] = ["tag_lat", "tag_rate", "tag_bw", "am_lat", "am_rate"];
+const TESTS: [&str; 10] = [
+    "tag_lat", "tag_rate", "tag_bw", "am_lat", "am_rate", "put_lat", "put_rate", "put_bw",
+    "get_lat", "get_bw",
+];
 
 fn start(arguments: &[&str], variables: &[(&str, &str)]) -> Child {
     let mut command = Command::new(env!("CARGO_BIN_EXE_bellwire"));
@@ -96,6 +99,16 @@ fn each_test_gives_one_consistent_object_for_each_size() {
             assert!(figure("latency_median_ns") <= figure("latency_p99_ns"), "{row}");
         }
     }
+}
+
+#[test]
+fn an_atomic_is_measured_in_the_sizes_that_it_has() {
+    for transport in ["--transport=shm", "--transport=tcp"] {
+        let rows = rows(&[transport, "--test=fadd_lat", "--size=2,4,8,4k", "--seconds=0.002"], &[]);
+        assert_eq!(rows.iter().map(|row| &row["size"]).collect::<Vec<_>>(), [4, 8]);
+    }
+    let output = finish(start(&["--test=fadd_lat", "--size=4k"], &[]));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("needs the size 4 or 8"));
 }
 
 #[test]

@@ -20,6 +20,10 @@ use crate::os::Native;
 use crate::os::fork::PerProcess;
 use crate::{Atomic, Cause, Path, Plain, Result, View, Word};
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/memory.md")]
+struct Manual;
+
 /// The process's regions, which all its workers serve. The first caller's `seed`, which is random,
 /// makes the keys of any other process stale here.
 pub(crate) fn directory(seed: u64) -> &'static Directory {

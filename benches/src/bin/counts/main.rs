@@ -8,6 +8,7 @@ mod meter;
 mod mlx5;
 mod mlx5_transport;
 mod rcache;
+mod remote;
 mod shm;
 
 use std::collections::HashMap;
@@ -22,6 +23,7 @@ const AREAS: &[&[Case]] = &[
     mlx5::CASES,
     mlx5_transport::CASES,
     rcache::CASES,
+    remote::CASES,
     shm::CASES,
 ];
 

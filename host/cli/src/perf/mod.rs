@@ -1,5 +1,6 @@
 //! `bellwire perf`: two pinned processes run each case, and the first reports.
 
+mod one_sided;
 mod pair;
 mod remote;
 mod report;
@@ -14,7 +15,8 @@ use bellwire::{ByteSize, TransportKind};
 use clap::ValueEnum;
 use clap::builder::ArgPredicate;
 
-use self::pair::Pair;
+use self::one_sided::{FetchAdds, GetStream, Gets, PutPingPong, PutStream};
+use self::pair::{Link, Pair, Workload};
 use self::report::{Report, Row};
 use self::workloads::{ActiveCalls, ActiveStream, PingPong, TagStream};
 
@@ -26,7 +28,7 @@ const DEFAULT_SIZES: [usize; 9] =
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// What to measure; several may be given. The streaming tests take their latency from a short
-    /// ping-pong of the same size
+    /// latency test of the same size
     #[arg(long, value_delimiter = ',', ignore_case = true, default_value = "tag_bw")]
     test: Vec<Test>,
     /// Message sizes, such as 8, 4k or 1MiB [default: from 8 B to 4 MiB]
@@ -66,11 +68,27 @@ enum Test {
     AmLat,
     /// A stream of active messages
     AmRate,
+    /// Puts into allocated regions, there and back
+    PutLat,
+    /// A stream of puts, with a flush for each window
+    PutRate,
+    /// The same stream
+    PutBw,
+    /// One get at a time
+    GetLat,
+    /// A stream of gets
+    GetBw,
+    /// One fetch-and-add at a time, in the sizes 4 and 8 only
+    FaddLat,
 }
 
 impl Test {
     fn name(self) -> String {
         self.to_possible_value().expect("no test is hidden").get_name().into()
+    }
+
+    fn takes(self, size: usize) -> bool {
+        self != Self::FaddLat || matches!(size, 4 | 8)
     }
 }
 
@@ -98,6 +116,15 @@ fn parse_seconds(text: &str) -> Result<Duration> {
 
 pub(crate) fn lead(options: &Options) -> Result<()> {
     let sizes = if options.size.is_empty() { &DEFAULT_SIZES[..] } else { &options.size };
+    let mut cases = Vec::new();
+    for &test in &options.test {
+        ensure!(
+            sizes.iter().any(|&size| test.takes(size)),
+            "{} needs the size 4 or 8",
+            test.name()
+        );
+        cases.extend(sizes.iter().filter(|&&size| test.takes(size)).map(|&size| (test, size)));
+    }
     let mut pair = match (options.listen, options.connect, options.transport) {
         (Some(address), ..) => return serve(remote::listen(address)?),
         (_, Some(address), TransportKind::Tcp) => remote::connect(address)?,
@@ -107,13 +134,11 @@ pub(crate) fn lead(options: &Options) -> Result<()> {
         }
         (.., transport) => Pair::lead(transport)?,
     };
-    let report = Report::start(options, options.test.len() * sizes.len())?;
-    for &test in &options.test {
-        for &size in sizes {
-            report.begin(test, size);
-            pair.agree([test as u64, size as u64])?;
-            report.row(&run(&mut pair, test, size, options.seconds)?)?;
-        }
+    let report = Report::start(options, cases.len())?;
+    for (test, size) in cases {
+        report.begin(test, size);
+        pair.agree([test as u64, size as u64])?;
+        report.row(&run(&mut pair, test, size, options.seconds)?)?;
     }
     pair.agree([u64::MAX; 2])?;
     pair.part()
@@ -133,6 +158,16 @@ fn serve(mut pair: Pair) -> Result<()> {
     }
 }
 
+fn latency_of<W: Workload>(
+    new: fn(&mut Link, usize) -> Result<W>,
+    pair: &mut Pair,
+    size: usize,
+    seconds: Duration,
+) -> Result<(f64, [f64; 2])> {
+    let mut workload = new(&mut pair.link, size)?;
+    pair.measure_latency(&mut workload, seconds)
+}
+
 /// Runs one case on either side. Only the leader's `seconds` and figures count.
 fn run(pair: &mut Pair, test: Test, size: usize, seconds: Duration) -> Result<Row> {
     let stream_ns = match test {
@@ -140,13 +175,29 @@ fn run(pair: &mut Pair, test: Test, size: usize, seconds: Duration) -> Result<Ro
             Some(pair.measure(&mut TagStream::new(size, pair.link.is_leader), seconds)?)
         }
         Test::AmRate => Some(pair.measure(&mut ActiveStream::new(size), seconds)?),
-        Test::TagLat | Test::AmLat => None,
+        Test::PutRate | Test::PutBw => {
+            let mut puts = PutStream::new(&mut pair.link, size)?;
+            Some(pair.measure(&mut puts, seconds)?)
+        }
+        Test::GetBw => {
+            let mut gets = GetStream::new(&mut pair.link, size)?;
+            Some(pair.measure(&mut gets, seconds)?)
+        }
+        _ => None,
     };
     let latency_seconds = if stream_ns.is_some() { seconds / 4 } else { seconds };
     let (latency_ns, [median_ns, p99_ns]) = match test {
         Test::AmLat | Test::AmRate => {
             pair.measure_latency(&mut ActiveCalls::new(size), latency_seconds)?
         }
+        Test::PutLat | Test::PutRate | Test::PutBw => {
+            latency_of(PutPingPong::new, pair, size, latency_seconds)?
+        }
+        Test::GetLat | Test::GetBw => latency_of(Gets::new, pair, size, latency_seconds)?,
+        Test::FaddLat if size == 4 => {
+            latency_of(FetchAdds::<u32>::new, pair, size, latency_seconds)?
+        }
+        Test::FaddLat => latency_of(FetchAdds::<u64>::new, pair, size, latency_seconds)?,
         _ => pair.measure_latency(&mut PingPong::new(size), latency_seconds)?,
     };
     Ok(Row {

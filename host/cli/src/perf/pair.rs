@@ -27,6 +27,7 @@ pub(super) trait Workload {
 }
 
 pub(super) struct Link {
+    pub(super) context: Context,
     pub(super) worker: Worker,
     pub(super) peer: Endpoint,
     pub(super) is_leader: bool,
@@ -65,7 +66,8 @@ impl Pair {
     }
 
     pub(super) fn lead(transport: TransportKind) -> Result<Self> {
-        let mut worker = context(transport)?.worker()?;
+        let context = context(transport)?;
+        let mut worker = context.worker()?;
         let mut command = Command::new(std::env::current_exe()?);
         command.arg("perf-peer").env("BELLWIRE_TRANSPORTS", transport.name()).stdin(Stdio::piped());
         command.env("BELLWIRE_NET_DEVICES", "lo");
@@ -82,12 +84,13 @@ impl Pair {
         });
         pin(0)?;
         let peer = worker.recv::<u8>(CONTROL, &mut [])?.peer;
-        let pair = Self::new(Link { worker, peer, is_leader: true }, Arc::default());
+        let pair = Self::new(Link { context, worker, peer, is_leader: true }, Arc::default());
         Ok(Self { follower: Some((input, watcher)), ..pair })
     }
 
     pub(super) fn follow() -> Result<Self> {
-        let mut worker = Context::new()?.worker()?;
+        let context = Context::new()?;
+        let mut worker = context.worker()?;
         let address: Address =
             io::stdin().lines().next().context("no address on standard input")??.parse()?;
         thread::spawn(|| {
@@ -97,7 +100,7 @@ impl Pair {
         pin(1)?;
         let peer = worker.connect(&address)?;
         worker.send::<u8>(peer, CONTROL, &[])?;
-        Ok(Self::new(Link { worker, peer, is_leader: false }, Arc::default()))
+        Ok(Self::new(Link { context, worker, peer, is_leader: false }, Arc::default()))
     }
 
     /// Waits until both sides expect the other to end, and then for a follower of ours to.

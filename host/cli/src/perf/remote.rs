@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::{process, thread};
 
 use anyhow::{Context as _, Result, bail};
-use bellwire::{Endpoint, Error, Filter, TransportKind, Worker};
+use bellwire::{Context, Endpoint, Error, Filter, TransportKind, Worker};
 
 use super::pair::{self, Link, Pair};
 
@@ -20,10 +20,11 @@ const MEASURE: &str = concat!("bellwire perf ", env!("CARGO_PKG_VERSION"), ", me
 
 /// Makes both connections with `connect`.
 fn join(
-    [mut watcher, mut worker]: [Worker; 2],
+    context: Context,
     is_leader: bool,
     mut connect: impl FnMut(&mut Worker, &str) -> Result<Endpoint>,
 ) -> Result<Pair> {
+    let (mut watcher, mut worker) = (context.worker()?, context.worker()?);
     let (watched, is_over) = (connect(&mut watcher, WATCH)?, Arc::new(AtomicBool::new(false)));
     let may_end = Arc::clone(&is_over);
     thread::spawn(move || {
@@ -36,7 +37,7 @@ fn join(
     });
     let peer = connect(&mut worker, MEASURE)?;
     pair::pin(usize::from(!is_leader))?;
-    Ok(Pair::new(Link { worker, peer, is_leader }, is_over))
+    Ok(Pair::new(Link { context, worker, peer, is_leader }, is_over))
 }
 
 pub(super) fn listen(address: SocketAddr) -> Result<Pair> {
@@ -44,7 +45,7 @@ pub(super) fn listen(address: SocketAddr) -> Result<Pair> {
     let mut porter = context.worker()?;
     let listener = porter.listen(address)?;
     writeln!(io::stdout(), "Waiting for: bellwire perf --connect {}", listener.address())?;
-    join([context.worker()?, context.worker()?], false, |worker, wanted| {
+    join(context, false, |worker, wanted| {
         loop {
             let incoming = porter.next_incoming(&listener)?;
             if incoming.data() == wanted.as_bytes() {
@@ -57,7 +58,7 @@ pub(super) fn listen(address: SocketAddr) -> Result<Pair> {
 
 pub(super) fn connect(address: SocketAddr) -> Result<Pair> {
     let context = pair::context(TransportKind::Tcp)?;
-    join([context.worker()?, context.worker()?], true, |worker, purpose| {
+    join(context, true, |worker, purpose| {
         let call = worker.dial(address, purpose.as_bytes())?;
         match worker.wait_for_answer(&call) {
             Err(Error::Rejected(wanted)) => {

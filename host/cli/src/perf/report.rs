@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{Options, Test};
 
-/// Latency is half a round trip.
+/// Latency is half a round trip, or the whole of a get or an atomic.
 pub(super) struct Row {
     pub(super) test: Test,
     pub(super) size: usize,
@@ -34,7 +34,7 @@ impl<'a> Report<'a> {
         let report = Self { options, bar };
         if !options.json {
             report.print(&format!(
-                "Two processes over {}. Latency is half a round trip.",
+                "Two processes over {}. Latency is half a round trip, or a whole get or atomic.",
                 options.transport
             ))?;
             report.print(&table_line(["test", "size", "median ns", "p99 ns", "Mmsg/s", "GB/s"]))?;

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use bellwire::View;
 
 #[inline(always)]
-fn pattern(serial: u64, word: usize) -> [u8; 8] {
+pub(super) fn pattern(serial: u64, word: usize) -> [u8; 8] {
     (serial + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(word as u64).to_ne_bytes()
 }
 

@@ -16,7 +16,7 @@ const DATA: u64 = (1 << 56) | 1;
 const CREDIT: u64 = (2 << 56) | 1;
 const ACTIVE_ID: u16 = 0;
 
-fn window(size: usize) -> usize {
+pub(super) fn window(size: usize) -> usize {
     (WINDOW_BYTES / size.max(1)).clamp(1, WINDOW)
 }
 
