@@ -40,9 +40,8 @@ fn advance(receiver: &mut Worker) -> bool {
 
 /// A read that the withdrawal overtakes races the buffer's reuse, and is discarded. So loom is shown
 /// the reuse only after a fetch that succeeded.
-#[test]
-fn a_buffer_is_withdrawn_while_it_is_read() {
-    explore(3, &[false, true], || {
+fn check_taking_back(take_back: fn(&mut Worker, Key)) {
+    explore(3, &[false, true], move || {
         let (receiver, mut sender, key) = start(1);
         let has_succeeded = Rc::new(Cell::new(false));
         let report = has_succeeded.clone();
@@ -50,7 +49,7 @@ fn a_buffer_is_withdrawn_while_it_is_read() {
             assert!(receiver.poll());
             report.set(receiver.got.unwrap().is_ok());
         });
-        sender.shm.withdraw(RECEIVER, key);
+        take_back(&mut sender, key);
         if has_succeeded.get() {
             sender.machine.store(SOURCE.start, &[0; 2]);
         }
@@ -64,6 +63,37 @@ fn a_buffer_is_withdrawn_while_it_is_read() {
             assert_eq!(receiver.got, Some(Err(GetError::Unavailable)));
         }
         was_in_time
+    });
+}
+
+#[test]
+fn a_buffer_is_withdrawn_while_it_is_read() {
+    check_taking_back(|sender, key| sender.shm.withdraw(RECEIVER, key));
+}
+
+#[test]
+fn a_send_is_cancelled_while_it_is_read() {
+    check_taking_back(|sender, key| assert!(sender.shm.revoke(RECEIVER, key)));
+}
+
+/// The outcome is whether the sender wrote its half, and whether the fetch succeeded, which `advance`
+/// allows only with the right bytes.
+#[test]
+fn a_send_is_cancelled_while_both_sides_copy() {
+    explore(3, &[(0, false), (0, true), (1, false), (1, true)], || {
+        let (mut receiver, sender, key) = start(2);
+        assert!(receiver.poll());
+        let cancelling = sender.elsewhere(move |sender| {
+            assert!(sender.poll());
+            assert!(sender.shm.revoke(RECEIVER, key));
+            sender.machine.scribble(SOURCE);
+        });
+        thread::yield_now();
+        advance(&mut receiver);
+        cancelling.join().unwrap();
+
+        assert!(advance(&mut receiver));
+        (receiver.machine.writes.get(), receiver.got == Some(Ok(())))
     });
 }
 
@@ -99,6 +129,11 @@ fn the_receiver_reads_what_the_sender_failed_to_write() {
 #[test]
 fn a_closed_link_keeps_its_buffer_until_a_claimed_write_ends() {
     check_offer(|receiver| assert!(receiver.shm.close(1)), Err(GetError::Unavailable));
+}
+
+#[test]
+fn a_cancelled_receive_keeps_its_buffer_until_a_claimed_write_ends() {
+    check_offer(|receiver| receiver.shm.stop_get(1, 0), Err(GetError::Unavailable));
 }
 
 /// The second fetch opens the same word again, for another buffer. The outcome is whether the sender
