@@ -159,7 +159,11 @@ impl<B: Board> SendQueue<B> {
             return self.unfinished;
         }
         let done = self.unfinished.wrapping_sub(1);
-        // The bound matters only if the NIC has named a block in the middle of a WQE.
+        // If a faulty NIC has named a block in the middle of a WQE, data passes for a size, and the
+        // room of later requests comes back early. Refusing that would put a load from the ring in
+        // every completion, and gain nothing. The bound keeps the room within what was rung, which
+        // the same NIC could have freed by naming the last request. Their tickets stay outstanding,
+        // so their buffers are kept longer, never shorter.
         done.wrapping_add(self.memory.units_at(done).blocks().min(self.rung.wrapping_sub(done)))
     }
 
