@@ -26,6 +26,10 @@ impl Region {
         Self { memory, lkey }
     }
 
+    pub(crate) const fn lkey(&self) -> u32 {
+        self.lkey
+    }
+
     /// Names `len` bytes from `offset` on.
     ///
     /// # Errors

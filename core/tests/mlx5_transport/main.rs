@@ -1,6 +1,8 @@
 //! The suites over the mlx5 transport on the model NIC, and what only a NIC can do to a link.
 
 mod access;
+mod chaos;
+mod hosted;
 mod network;
 mod recovery;
 mod registration;

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bellwire_core::Error;
 use bellwire_core::proto::{Config, EndpointId, Filter};
+use bellwire_core::{Error, Fault};
 use fastrand::Rng;
 
 use super::rig::{Op, Rig, Way};
@@ -83,7 +83,10 @@ impl<F: Fixture> Chaos<F> {
             }
         }
         for (_, cause) in self.rig.nodes.iter_mut().flat_map(|node| node.failures.drain(..)) {
-            assert!(matches!(cause, Error::PeerClosed | Error::PeerDied | Error::Refused(_)));
+            let is_told = matches!(cause, Error::PeerClosed | Error::PeerDied | Error::Refused(_));
+            // Over a NIC, a peer that is gone may only be missed.
+            let is_missed = matches!(cause, Error::PeerSilent | Error::Queue(Fault::PeerFailed));
+            assert!(is_told || is_missed, "{cause:?}");
         }
     }
 
@@ -117,8 +120,9 @@ impl<F: Fixture> Chaos<F> {
     fn come_to_rest(&mut self, first_tag: usize) {
         self.rig.nodes.iter_mut().for_each(|node| node.is_stopped = false);
         for round in 0.. {
+            // The rounds outlast a handshake with a dead peer.
             assert!(
-                round < 100,
+                round < 1000,
                 "stuck: {:?}",
                 self.sends.iter().chain(&self.recvs).next().map(|it| it.0)
             );
@@ -138,8 +142,14 @@ impl<F: Fixture> Chaos<F> {
 }
 
 pub(crate) fn what_is_sent_arrives_in_order<F: Fixture>() {
+    run::<F>(|_, _| {}, |_| {});
+}
+
+/// The test, with the fixture shown to `prepare` before each seed's run and to `check` after it.
+pub(crate) fn run<F: Fixture>(prepare: fn(&mut F, u64), check: fn(&F)) {
     seeds::for_each(F::MANY as u64 / 400, |seed| {
         let mut rig = Rig::<F>::new(Config::default());
+        prepare(&mut rig.fixture, seed);
         rig.sleeps = seed % 4 != 0;
         let alive = [(); WORKERS].map(|()| rig.add());
         let (messages, sends, recvs, newest, closes) = Default::default();
@@ -151,5 +161,6 @@ pub(crate) fn what_is_sent_arrives_in_order<F: Fixture>() {
             chaos.come_to_rest(first_tag);
         }
         assert!(chaos.messages.iter().any(|message| message.is_received));
+        check(&chaos.rig.fixture);
     });
 }

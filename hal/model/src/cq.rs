@@ -190,6 +190,7 @@ impl CompletionQueue {
             self.urgent = Some(self.produced);
         }
         counters.completions += 1;
+        counters.completion_wraps += u64::from(self.produced & INDEX_MASK == 0);
         counters.compressed += u64::from(compress);
         counters.scattered += u64::from(!cqe.scattered.is_empty());
         self.last = Some(cqe);

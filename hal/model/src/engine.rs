@@ -142,6 +142,7 @@ impl Engine {
         // The clamp lets a flush walk over whatever a faulty driver left in the ring.
         let blocks =
             u16::from(control[7] & 0x3f).div_ceil(4).clamp(1, posted.wrapping_sub(sender.next));
+        self.counters.send_wraps += u64::from(sender.next.checked_add(blocks).is_none());
         sender.next = sender.next.wrapping_add(blocks);
         if let Some(cqe) = cqe {
             sender.freed = sender.next;

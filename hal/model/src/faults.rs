@@ -71,6 +71,12 @@ pub struct Counters {
     pub dropped: u64,
     /// [`Rejection`](crate::Rejection)s, including those that the log had no room for.
     pub rejections: u64,
+    /// Times that a send queue's 16-bit counter wrapped.
+    pub send_wraps: u64,
+    /// Times that a message took the receive at which a queue's 16-bit counter wraps.
+    pub receive_wraps: u64,
+    /// Times that a completion queue's 24-bit index wrapped.
+    pub completion_wraps: u64,
 }
 
 impl Counters {
@@ -83,5 +89,8 @@ impl Counters {
         not_ready: 0,
         dropped: 0,
         rejections: 0,
+        send_wraps: 0,
+        receive_wraps: 0,
+        completion_wraps: 0,
     };
 }

@@ -11,7 +11,7 @@ const END_OF_LIST: u64 = 0x100;
 
 pub(crate) struct ReceiveQueue {
     ring: Ring,
-    taken: u16,
+    pub(crate) taken: u16,
     /// In a shared queue, the slot that the last receive linked to.
     next_slot: Option<u16>,
 }

@@ -268,12 +268,14 @@ impl Engine {
             None if begun => return Err(Cause::Unreachable.into()),
             None if receiver.filling.is_full() => return Ok(None),
             None => {
-                let taken = receiver.queue(&mut self.srqs).take();
+                let queue = receiver.queue(&mut self.srqs);
+                let taken = queue.take();
                 let Some(receive) =
                     taken.map_err(|cause| Failure(Syndrome::RemoteOperation, cause))?
                 else {
                     return Ok(None);
                 };
+                self.counters.receive_wraps += u64::from(queue.taken == 0);
                 let _ = receiver.filling.insert(requester, receive);
                 receive
             }

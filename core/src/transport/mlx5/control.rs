@@ -118,6 +118,15 @@ pub enum SetupError {
         /// The length of the region.
         given_bytes: usize,
     },
+    /// The bytes are not what a [`Server`](super::Server) exports.
+    #[error("not a loader's handover")]
+    NotAHandover,
+    /// The loader speaks another version of the format.
+    #[error("handover version {0} is not the supported version {v}", v = super::handover::VERSION)]
+    HandoverVersion(u16),
+    /// The named part of a handover is no usable memory.
+    #[error("the handover's `{0}` is unusable: {1}")]
+    Memory(&'static str, bellwire_hal::BadMemory),
     /// The chunk source is exhausted.
     #[error("out of memory")]
     OutOfMemory,

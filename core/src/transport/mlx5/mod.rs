@@ -5,6 +5,7 @@
 //! share a pool of initiators, so a peer costs only an entry in a table.
 //!
 //! A [`Control`] makes the queues. Handshakes travel as datagrams, so it need not carry messages.
+//! A [`Server`] hands one's queues over to firmware on another CPU, where it is [`Hosted`].
 //! `docs/mlx5.md` has the formats and the limits. None of this has run on an adapter.
 
 mod access;
@@ -13,12 +14,15 @@ mod control;
 mod ending;
 mod fetch;
 mod frames;
+mod handover;
 mod handshake;
+mod hosted;
 mod index;
 mod lanes;
 mod links;
 mod loans;
 mod progress;
+mod server;
 mod wire;
 
 use core::fmt;
@@ -26,6 +30,9 @@ use core::ptr::NonNull;
 
 pub use config::{Config, Stats};
 pub use control::{Control, ControlError, Keys, Location, Port, QKEY, SetupError};
+pub use handover::{HANDOVER_BYTES, MAILBOX_BYTES};
+pub use hosted::Hosted;
+pub use server::Server;
 pub use wire::ADDRESS_BYTES;
 
 use self::lanes::{DOOR, Lanes};
