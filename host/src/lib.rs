@@ -94,6 +94,8 @@ pub use report::{BulkPath, Stats, TransportInfo, transports};
 pub use request::{Handle, Outcome, Pending, RecvRequest, Request};
 pub use settings::{ByteSize, ParseError, Setting, Settings, SettingsError, TransportKind};
 pub use several::{RequestSet, Ticket};
+#[cfg(feature = "tokio")]
+pub use shared::Stream;
 pub use shared::{ActiveMessage, Ending, SharedWorker, WorkerGuard};
 pub use sleep::Waker;
 pub use stream::{StreamRecv, StreamSend};

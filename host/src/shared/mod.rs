@@ -6,6 +6,8 @@
 
 mod driver;
 mod ending;
+#[cfg(feature = "tokio")]
+mod io;
 mod lines;
 mod receive;
 
@@ -21,10 +23,16 @@ use std::{fmt, ptr};
 
 use self::driver::{ProgressThread, Turns};
 pub use self::ending::Ending;
+#[cfg(feature = "tokio")]
+pub use self::io::Stream;
 use self::lines::{Lines, Topic};
 pub use self::receive::ActiveMessage;
 use crate::os::Bell;
 use crate::{Address, Error, Result, Worker};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/messages.md")]
+struct Manual;
 
 /// A worker that many threads and tasks use at once. Clones share it, and the last drops it.
 ///

@@ -12,6 +12,7 @@ mod system;
 mod custom;
 mod datatypes;
 mod deadlines;
+mod futures;
 mod requests;
 mod streams;
 mod threads;
