@@ -15,7 +15,7 @@ use bellwire::{ByteSize, TransportKind};
 use clap::ValueEnum;
 use clap::builder::ArgPredicate;
 
-use self::one_sided::{FetchAdds, GetStream, Gets, PutPingPong, PutStream};
+use self::one_sided::{FetchAdds, GetStream, Gets, Message, PutPingPong, PutStream};
 use self::pair::{Link, Pair, Workload};
 use self::report::{Report, Row};
 use self::workloads::{ActiveCalls, ActiveStream, PingPong, TagStream};
@@ -170,13 +170,25 @@ fn latency_of<W: Workload>(
 
 /// Runs one case on either side. Only the leader's `seconds` and figures count.
 fn run(pair: &mut Pair, test: Test, size: usize, seconds: Duration) -> Result<Row> {
+    match size {
+        8 => run_with::<[u8; 8]>(pair, test, size, seconds),
+        _ => run_with::<Vec<u8>>(pair, test, size, seconds),
+    }
+}
+
+fn run_with<M: Message>(
+    pair: &mut Pair,
+    test: Test,
+    size: usize,
+    seconds: Duration,
+) -> Result<Row> {
     let stream_ns = match test {
         Test::TagRate | Test::TagBw => {
             Some(pair.measure(&mut TagStream::new(size, pair.link.is_leader), seconds)?)
         }
         Test::AmRate => Some(pair.measure(&mut ActiveStream::new(size), seconds)?),
         Test::PutRate | Test::PutBw => {
-            let mut puts = PutStream::new(&mut pair.link, size)?;
+            let mut puts = PutStream::<M>::new(&mut pair.link, size)?;
             Some(pair.measure(&mut puts, seconds)?)
         }
         Test::GetBw => {
@@ -191,9 +203,9 @@ fn run(pair: &mut Pair, test: Test, size: usize, seconds: Duration) -> Result<Ro
             pair.measure_latency(&mut ActiveCalls::new(size), latency_seconds)?
         }
         Test::PutLat | Test::PutRate | Test::PutBw => {
-            latency_of(PutPingPong::new, pair, size, latency_seconds)?
+            latency_of(PutPingPong::<M>::new, pair, size, latency_seconds)?
         }
-        Test::GetLat | Test::GetBw => latency_of(Gets::new, pair, size, latency_seconds)?,
+        Test::GetLat | Test::GetBw => latency_of(Gets::<M>::new, pair, size, latency_seconds)?,
         Test::FaddLat if size == 4 => {
             latency_of(FetchAdds::<u32>::new, pair, size, latency_seconds)?
         }

@@ -12,6 +12,23 @@ const KEY: u64 = (3 << 56) | 1;
 /// The least that a stream goes round.
 const LAP_BYTES: usize = 32 << 10;
 
+/// The bytes of a put or a get. A program that moves a word knows that when it is compiled.
+pub(super) trait Message: AsRef<[u8]> + AsMut<[u8]> + Clone {
+    fn new(size: usize) -> Self;
+}
+
+impl Message for Vec<u8> {
+    fn new(size: usize) -> Self {
+        vec![0xa5; size]
+    }
+}
+
+impl Message for [u8; 8] {
+    fn new(_: usize) -> Self {
+        [0xa5; 8]
+    }
+}
+
 /// A region on each side, made of equal slots and then a word.
 struct Regions {
     ours: Allocated,
@@ -57,19 +74,19 @@ impl Regions {
 }
 
 /// `put_lat`. A message of one word is its own signal, and any other needs a word beside it.
-pub(super) struct PutPingPong {
+pub(super) struct PutPingPong<M> {
     regions: Regions,
-    message: Vec<u8>,
+    message: M,
 }
 
-impl PutPingPong {
+impl<M: Message> PutPingPong<M> {
     pub(super) fn new(link: &mut Link, size: usize) -> Result<Self> {
-        Ok(Self { regions: Regions::new(link, size, 1)?, message: vec![0xa5; size] })
+        Ok(Self { regions: Regions::new(link, size, 1)?, message: M::new(size) })
     }
 
     #[inline(always)]
     fn put(&mut self, link: &mut Link, step: u64, thorough: bool) -> Result<()> {
-        let Self { regions, message } = self;
+        let (regions, message) = (&self.regions, self.message.as_mut());
         stamp::write(message, step, thorough);
         if message.len() == 8 {
             return Ok(link.worker.put(&regions.theirs, 0, message)?);
@@ -80,12 +97,12 @@ impl PutPingPong {
 
     #[inline(always)]
     fn wait(&self, link: &mut Link, step: u64, thorough: bool) -> Result<()> {
-        let (offset, wanted) = match self.message.len() {
+        let (offset, wanted) = match self.message.as_ref().len() {
             8 => (0, u64::from_ne_bytes(stamp::pattern(step, 0))),
             _ => (self.regions.word_offset(), step),
         };
         link.worker.wait_until(&self.regions.ours, offset, None, |word: u64| word == wanted)?;
-        if self.message.len() == 8 {
+        if self.message.as_ref().len() == 8 {
             Ok(())
         } else {
             stamp::check(self.regions.view(0), step, thorough)
@@ -93,7 +110,7 @@ impl PutPingPong {
     }
 }
 
-impl Workload for PutPingPong {
+impl<M: Message> Workload for PutPingPong<M> {
     fn messages(&self) -> usize {
         2
     }
@@ -116,19 +133,19 @@ impl Workload for PutPingPong {
 
 /// `put_rate` and `put_bw`: a window of puts and a flush. They lap the region, and the follower
 /// checks the last lap.
-pub(super) struct PutStream {
+pub(super) struct PutStream<M> {
     regions: Regions,
-    messages: Vec<Vec<u8>>,
+    messages: Vec<M>,
 }
 
-impl PutStream {
+impl<M: Message> PutStream<M> {
     pub(super) fn new(link: &mut Link, size: usize) -> Result<Self> {
-        let messages = vec![vec![0xa5; size]; window(size)];
+        let messages = vec![M::new(size); window(size)];
         Ok(Self { regions: Regions::new(link, size, messages.len())?, messages })
     }
 }
 
-impl Workload for PutStream {
+impl<M: Message> Workload for PutStream<M> {
     fn messages(&self) -> usize {
         self.messages.len()
     }
@@ -137,9 +154,10 @@ impl Workload for PutStream {
     fn step(&mut self, link: &mut Link, step: u64, thorough: bool) -> Result<()> {
         if link.is_leader {
             let serials = (step - 1) * self.messages() as u64..;
-            for (message, serial) in self.messages.iter_mut().zip(serials) {
+            let Self { regions, messages } = self;
+            for (message, serial) in messages.iter_mut().map(M::as_mut).zip(serials) {
                 stamp::write(message, serial, thorough);
-                link.worker.put(&self.regions.theirs, self.regions.offset(serial), message)?;
+                link.worker.put(&regions.theirs, regions.slot(serial) * message.len(), message)?;
             }
             link.worker.flush(link.peer)?;
         }
@@ -156,18 +174,18 @@ impl Workload for PutStream {
 }
 
 /// `get_lat`.
-pub(super) struct Gets {
+pub(super) struct Gets<M> {
     regions: Regions,
-    buffer: Vec<u8>,
+    buffer: M,
 }
 
-impl Gets {
+impl<M: Message> Gets<M> {
     pub(super) fn new(link: &mut Link, size: usize) -> Result<Self> {
-        Ok(Self { regions: Regions::new(link, size, 2)?, buffer: vec![0xa5; size] })
+        Ok(Self { regions: Regions::new(link, size, 2)?, buffer: M::new(size) })
     }
 }
 
-impl Workload for Gets {
+impl<M: Message> Workload for Gets<M> {
     fn messages(&self) -> usize {
         1
     }
@@ -177,8 +195,9 @@ impl Workload for Gets {
         if !link.is_leader {
             return Ok(());
         }
-        link.worker.get(&self.regions.theirs, self.regions.offset(step), &mut self.buffer)?;
-        stamp::check(View::new(&self.buffer), self.regions.slot(step) as u64, thorough)
+        let (slot, buffer) = (self.regions.slot(step), self.buffer.as_mut());
+        link.worker.get(&self.regions.theirs, slot * buffer.len(), buffer)?;
+        stamp::check(View::new(buffer), slot as u64, thorough)
     }
 
     fn finish(&mut self, _: &mut Link, _: u64) -> Result<()> {
