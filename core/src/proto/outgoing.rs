@@ -362,8 +362,10 @@ impl<P: Platform> Worker<P> {
             false => Frame::TagOffer { channel: request.channel, len, tag },
         };
         // SAFETY: it is a running send, and `withdraw` comes before its end.
-        let key =
-            unsafe { request.cursor.peek(len).and_then(|all| self.transport.expose(link, all)) };
+        let key = unsafe {
+            let all = request.cursor.peek(len).filter(|all| !all.is_empty());
+            all.and_then(|all| self.transport.expose(link, all))
+        };
         let offer = Offer::new(request.id(index), key);
         if send_frame(&mut self.transport, link, frame, [offer.as_bytes().into(), request.header()])
             .is_none()
