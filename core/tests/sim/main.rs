@@ -17,17 +17,23 @@
 mod buffer;
 #[path = "../common/mod.rs"]
 mod common;
+mod cuts;
 mod model;
 mod net;
+mod remote;
+mod results;
 #[path = "../common/seeds.rs"]
 mod seeds;
+mod streams;
 mod trace;
 mod user;
+mod windows;
 mod world;
 
 use fastrand::Rng;
 
-use crate::model::Wanted;
+use crate::cuts::{CUT, DEATH, all_states};
+use crate::model::{Role, Wanted};
 use crate::world::{Counts, World};
 
 #[derive(Clone, Copy)]
@@ -40,15 +46,17 @@ struct Scenario {
     flood_odds: u32,
     failure_odds: u32,
     refusal_odds: u32,
+    hunts: bool,
 }
 
 const CALM: Scenario = Scenario {
-    seeds: 100,
+    seeds: 50,
     workers: (2, 5),
     steps_per_worker: 500,
     flood_odds: 0,
     failure_odds: 0,
     refusal_odds: 0,
+    hunts: false,
 };
 
 type Action = fn(&mut World, usize);
@@ -62,7 +70,20 @@ const ACTIONS: &[(u32, Action)] = &[
     (2, World::use_claim),
     (3, World::take_active),
     (1, World::drop_kept),
-    (2, |world, node| _ = world.some_request(node).map(|id| world.cancel(node, id))),
+    (1, World::start_probe),
+    (2, |world, node| _ = world.some_end(node).map(|end| world.read(node, end))),
+    (1, World::ask_readable),
+    (8, |world, node| _ = world.access_something(node)),
+    (1, |world, node| _ = world.flush(node)),
+    (
+        1,
+        |world, node| {
+            if world.one_in(2) { world.start_custom(node) } else { world.end_custom(node) }
+        },
+    ),
+    (1, |world, node| _ = world.some_request(node).map(|id| world.cancel(node, id))),
+    (2, |world, node| _ = world.rarest_request(node).map(|id| world.interrupt(node, id))),
+    (1, |world, node| _ = world.some_request(node).map(|id| world.set_deadline(node, id))),
     (2, |world, node| _ = world.some_request(node).map(|id| world.watch(node, id))),
     (1, |world, node| _ = world.some_request(node).map(|id| world.take(node, id))),
     (2, World::harvest),
@@ -81,9 +102,10 @@ impl World {
     }
 
     fn fail(&mut self, node: usize) -> Option<()> {
-        match self.rng.u8(..6) {
-            0 => self.kill(node),
-            1 => self.shut_down(node),
+        match self.rng.u8(..10) {
+            0..4 => self.kill(node),
+            4 => self.shut_down(node),
+            5 => self.lose_transport(node),
             _ => self.some_end(node).map(|end| self.close(node, end))?,
         }
         Some(())
@@ -99,6 +121,7 @@ impl World {
 
     /// A node that `is_idle` only polls, so that its peers run out of credit.
     fn step(&mut self, scenario: Scenario, node: usize, is_idle: bool) {
+        self.steps += 1;
         let pause_ns = if self.one_in(200) { 3_000_000 } else { 3_000 };
         self.net.borrow_mut().now_ns += self.rng.u64(..pause_ns);
         if self.wakes_ns(node) <= self.now_ns() {
@@ -117,6 +140,10 @@ impl World {
                 self.act(node);
             }
         }
+        if scenario.hunts {
+            self.nodes[node].asleep_until_ns = None;
+            self.hunt(node);
+        }
         if self.one_in(4) {
             self.try_to_sleep(node);
         }
@@ -131,8 +158,12 @@ impl World {
         while !self.model.ledgers[node].claimed.is_empty() {
             self.use_claim(node);
         }
-        while !self.model.ledgers[node].unexpected.is_empty() {
-            self.recv_wanted(node, Wanted { tag: 0, mask: 0, from: None });
+        while let Some(&message) = self.model.ledgers[node].unexpected.first() {
+            let is_collective = self.model.messages[message].is_collective;
+            self.recv_wanted(node, Wanted { tag: 0, mask: 0, from: None, is_collective });
+        }
+        while let Some(&message) = self.model.ledgers[node].bytes.first() {
+            self.read(node, self.model.messages[message].to);
         }
         self.drop_kept(node);
         self.nodes[node].asleep_until_ns = None;
@@ -147,22 +178,31 @@ impl World {
             self.come_to_rest();
         }
         for node in nodes.clone() {
+            while !self.model.ledgers[node].customs.is_empty() {
+                self.end_custom(node);
+            }
+            self.harvest(node);
             let ledger = &self.model.ledgers[node];
-            assert_eq!(ledger.operations.len(), ledger.posted.len(), "a send is left");
-            let (posted, ends) = (ledger.posted.clone(), ledger.ends.clone());
-            posted.into_iter().for_each(|id| self.cancel(node, id));
+            let waiting = ledger.operations.iter().map(|(&id, operation)| match operation.role {
+                Role::Posted(_) | Role::Probing(_) | Role::Reading(..) => id,
+                role => panic!("{role:?} is left"),
+            });
+            let (waiting, ends): (Vec<_>, _) = (waiting.collect(), ledger.ends.clone());
+            waiting.into_iter().for_each(|id| self.cancel(node, id));
             ends.into_iter().for_each(|end| self.close(node, end));
         }
         self.come_to_rest();
         for node in nodes {
             let mut stats = self.nodes[node].worker.stats();
-            *self.counts.entry("bytes fetched").or_default() += stats.fetched_bytes;
-            *self.counts.entry("bytes streamed").or_default() += stats.streamed_bytes;
+            *self.counts.entry(("bytes fetched", "")).or_default() += stats.fetched_bytes;
+            *self.counts.entry(("bytes streamed", "")).or_default() += stats.streamed_bytes;
             (stats.fetched_bytes, stats.streamed_bytes) = (0, 0);
             assert_eq!(stats, Default::default());
             assert_eq!(self.nodes[node].worker.deadline_ns(), None);
+            assert_eq!(self.states(node), [], "a request's entry was never freed");
             self.kill(node);
         }
+        assert!(self.model.windows.iter().all(|it| it.memory.holds(&[])), "written when revoked");
         assert!(self.net.borrow().lent.is_empty());
         assert!(self.retired.iter().all(|buffer| buffer.holds(&[])), "written after its end");
     }
@@ -173,6 +213,7 @@ fn run_seed(scenario: Scenario, seed: u64) -> Counts {
     let workers = rng.usize(scenario.workers.0..=scenario.workers.1);
     let mut world = World::new(rng.fork(), workers);
     world.net.borrow_mut().refusal_odds = scenario.refusal_odds;
+    world.model.may_refuse = scenario.refusal_odds != 0;
     for _ in 0..4 {
         let is_idle: Vec<_> = (0..workers).map(|_| rng.u8(..4) == 0).collect();
         for _ in 0..workers * scenario.steps_per_worker / 4 {
@@ -182,50 +223,85 @@ fn run_seed(scenario: Scenario, seed: u64) -> Counts {
         world.come_to_rest();
     }
     world.wind_up();
-    world.counts
+    std::mem::take(&mut world.counts)
 }
 
 /// Runs the seeds. The usual number of them must reach everything in `reached`.
-fn run(scenario: Scenario, reached: &[&str]) {
+fn run<'a>(scenario: Scenario, reached: impl IntoIterator<Item = (&'a str, &'a str)>) {
     let mut total = Counts::new();
     let is_usual = seeds::for_each(scenario.seeds, |seed| {
         for (what, count) in run_seed(scenario, seed) {
             *total.entry(what).or_default() += count;
         }
     });
-    println!("{total:#?}");
-    for what in reached.iter().filter(|_| is_usual) {
-        assert!(total.get(what).is_some_and(|&count| count != 0), "never reached: {what}");
-    }
+    total.iter().for_each(|((what, state), count)| println!("{count:>12} {what} {state}"));
+    let is_missed = |what: &_| is_usual && total.get(what).is_none_or(|&count| count == 0);
+    let missed: Vec<_> = reached.into_iter().filter(is_missed).collect();
+    assert!(missed.is_empty(), "never reached: {missed:?}");
 }
+
+fn things<'a>(names: &[&'a str]) -> impl Iterator<Item = (&'a str, &'a str)> {
+    names.iter().map(|&name| (name, ""))
+}
+
+const ENDS: &[&str] = &[
+    "succeeded",
+    "truncated",
+    "cancelled",
+    "cancelled midway",
+    "timed out",
+    "timed out midway",
+    "withdrawn",
+    "datatype failed",
+    "stale key",
+    "bad buffer",
+    "discarded",
+];
+
+const WAYS: &[&str] = &[
+    "active in place",
+    "active queued",
+    "active kept",
+    "bytes fetched",
+    "bytes streamed",
+    "readable",
+    "put checked",
+    "get checked",
+    "fetch checked",
+    "fence",
+];
 
 #[test]
 fn every_operation() {
-    let ends = ["succeeded", "truncated", "cancelled", "bad buffer", "discarded"];
-    let ways =
-        ["active in place", "active queued", "active kept", "bytes fetched", "bytes streamed"];
-    run(CALM, &[ends, ways].concat());
+    run(CALM, things(ENDS).chain(things(WAYS)));
 }
 
 #[test]
 fn floods() {
-    let scenario = Scenario { seeds: 40, workers: (2, 3), flood_odds: 100, ..CALM };
-    run(Scenario { failure_odds: 1000, ..scenario }, &["slow grant", "held back by credit"]);
+    let scenario = Scenario { seeds: 30, workers: (2, 3), flood_odds: 100, ..CALM };
+    run(
+        Scenario { failure_odds: 1000, ..scenario },
+        things(&["slow grant", "held back by credit"]),
+    );
 }
 
 #[test]
 fn closes_and_deaths() {
-    run(Scenario { failure_odds: 60, ..CALM }, &["closed", "peer closed", "peer died"]);
+    run(Scenario { failure_odds: 60, ..CALM }, things(&["closed", "peer closed", "peer died"]));
 }
 
 #[test]
 fn memory_runs_out() {
     let scenario = Scenario { flood_odds: 1000, failure_odds: 150, refusal_odds: 6, ..CALM };
-    run(scenario, &["allocation refused", "succeeded"]);
+    run(scenario, things(&["allocation refused", "succeeded"]));
 }
 
 #[test]
-fn a_thousand_workers() {
-    let scenario = Scenario { seeds: 1, workers: (1000, 1000), steps_per_worker: 60, ..CALM };
-    run(Scenario { failure_odds: 200, ..scenario }, &["succeeded", "peer died"]);
+fn a_thousand_workers_meet_a_cancel_and_a_death_in_every_state() {
+    let scenario = Scenario { seeds: 1, workers: (1000, 1000), steps_per_worker: 80, ..CALM };
+    let states = all_states().flat_map(|state| [(CUT, state), (DEATH, state)]);
+    run(
+        Scenario { failure_odds: 80, hunts: true, ..scenario },
+        things(ENDS).chain(things(WAYS)).chain(states),
+    );
 }

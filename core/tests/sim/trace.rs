@@ -16,6 +16,10 @@ use crate::net::{EndId, Port, Shared};
 pub(crate) enum Trace {
     Connected(EndId),
     Polled,
+    /// The worker read this time, and enforces its deadlines next.
+    Ticked(u64),
+    /// The datatype of this message would not pack.
+    PackFailed(usize),
     Opened(EndId),
     Sent(EndId, Seen),
     Arrived(EndId, Seen),
@@ -31,19 +35,30 @@ pub(crate) enum Seen {
     /// The start of a message, with this many bytes.
     Eager(usize),
     More(usize),
-    Offer,
+    Cut,
+    /// With the sender's request.
+    Offer(u64),
+    Retract(u64),
+    Bytes(usize),
+    /// With its tag.
+    Event(u64),
     /// Messages and bytes.
     Credit([usize; 2]),
     Other,
 }
 
 impl Seen {
-    pub(crate) fn of([first, word]: Header, bytes: usize) -> Self {
-        match first as u8 {
-            1 | 4 => Self::Eager(bytes),
-            2 => Self::More(bytes),
-            3 | 5 => Self::Offer,
+    pub(crate) fn of([first, word]: Header, payload: &[u8]) -> Self {
+        let first_word = || u64::from_le_bytes(*payload.first_chunk().unwrap());
+        match first & 63 {
+            1 | 4 => Self::Eager(payload.len()),
+            2 => Self::More(payload.len()),
+            3 | 5 => Self::Offer(first_word()),
             9 => Self::Credit([(first >> 8) as usize, word as usize]),
+            10 => Self::Cut,
+            12 => Self::Retract(word),
+            13 => Self::Bytes(payload.len()),
+            17 => Self::Event(first_word()),
             _ => Self::Other,
         }
     }

@@ -1,19 +1,24 @@
 //! What users do, each checked against the model as it returns.
 
 use bellwire_core::Error;
-use bellwire_core::proto::{Filter, MAX_HEADER_BYTES, MessageId, RequestId};
+use bellwire_core::proto::{Channel, Filter, MAX_HEADER_BYTES, MessageId, RequestId};
 
 use crate::buffer::{Buffer, noise, to_vec};
-use crate::model::{Fate, Kind, Message, Operation, Role, Wanted};
+use crate::model::{Kind, Message, Operation, Role, Wanted};
 use crate::net::{Address, EndId};
+use crate::trace::Trace;
 use crate::world::{Call, World};
 
 /// How many of the next workers each one connects to.
 const NEIGHBOURS: usize = 3;
 
+fn channel(is_collective: bool) -> Channel {
+    if is_collective { Channel::COLLECTIVE } else { Channel::USER }
+}
+
 impl World {
     /// A length, often near a limit.
-    fn some_len(&mut self) -> usize {
+    pub(crate) fn some_len(&mut self) -> usize {
         let limit = self.rng.choice([64, 1088, 2000, 4000, 8192, 16 << 10, 64 << 10]).unwrap();
         match self.rng.u8(..40) {
             0..4 => 0,
@@ -26,7 +31,7 @@ impl World {
 
     pub(crate) fn some_kind(&mut self) -> Kind {
         let kinds = [Kind::Tagged, Kind::Tagged, Kind::Tagged, Kind::Synchronous, Kind::Active];
-        self.rng.choice(kinds).unwrap()
+        self.rng.choice(kinds).filter(|_| self.rng.u8(..6) != 0).unwrap_or(Kind::Stream)
     }
 
     fn some_tag(&mut self) -> u64 {
@@ -47,11 +52,11 @@ impl World {
     fn some_wish(&mut self, node: usize) -> Wanted {
         let mask = self.rng.choice([u64::MAX, u64::MAX, 0, 1, 2, 3, 1 << 63, 1 << 63 | 2]).unwrap();
         let from = (self.rng.u8(..3) == 0).then(|| self.some_end(node)).flatten();
-        Wanted { tag: self.some_tag(), mask, from }
+        Wanted { tag: self.some_tag(), mask, from, is_collective: self.one_in(10) }
     }
 
     fn filter(&self, wanted: Wanted) -> Filter {
-        let filter = Filter::masked(wanted.tag, wanted.mask);
+        let filter = Filter::masked(wanted.tag, wanted.mask).on(channel(wanted.is_collective));
         wanted.from.map_or(filter, |end| filter.sent_by(self.model.channels[&end].id.unwrap()))
     }
 
@@ -61,11 +66,26 @@ impl World {
             (None, 1) => 66_000,
             _ => self.some_len(),
         };
-        Buffer::blank(len)
+        self.in_some_layout(Buffer::blank(len), true)
+    }
+
+    /// Now and then, makes a datatype of a buffer.
+    pub(crate) fn in_some_layout(&mut self, buffer: Buffer, may_fail: bool) -> Buffer {
+        let most = self.rng.choice([700, 5000, usize::MAX]).unwrap();
+        let fails = may_fail && self.one_in(4);
+        let fails_at = if fails { self.rng.usize(..=buffer.len()) } else { usize::MAX };
+        if self.one_in(4) { buffer.in_pieces(most, fails_at) } else { buffer }
+    }
+
+    /// Packing takes memory, and the model could not tell which operation was refused it.
+    pub(crate) fn some_source(&mut self, bytes: &[u8]) -> Buffer {
+        let buffer = Buffer::copy_of(bytes);
+        if self.model.may_refuse { buffer } else { self.in_some_layout(buffer, true) }
     }
 
     pub(crate) fn enter(&mut self, node: usize, id: RequestId, role: Role, buffer: Buffer) {
-        let operation = Operation { role, buffer, is_watched: false };
+        let (is_watched, deadline_ns, cuts, read) = Default::default();
+        let operation = Operation { role, buffer, is_watched, deadline_ns, cuts, read };
         let earlier = self.model.ledgers[node].operations.insert(id, operation);
         assert!(earlier.is_none(), "two operations have one handle");
     }
@@ -83,17 +103,22 @@ impl World {
         };
         let tag = if kind == Kind::Active { self.rng.u16(..).into() } else { self.some_tag() };
         let index = self.model.messages.len();
-        let buffer = Buffer::copy_of(noise(index, len));
-        let (to, address, fate) = (end ^ 1, buffer.address(), Fate::default());
-        self.model.messages.push(Message { kind, to, tag, header_len, len, address, fate });
+        let (buffer, net) = (self.some_source(noise(index, len)), self.net.clone());
+        buffer.on_failure(move || net.borrow_mut().trace.push(Trace::PackFailed(index)));
+        let (address, is_collective) = (buffer.address(), kind == Kind::Tagged && self.one_in(8));
+        let mut message = Message::new(index, kind, end ^ 1, noise(index, len));
+        message.fate.has_left = kind == Kind::Stream && len == 0;
+        let is_unsent = !message.fate.has_left;
+        self.model.messages.push(Message { tag, is_collective, header_len, address, ..message });
         let mut header = self.model.header(index).to_vec();
-        let channel = self.model.channel(end);
-        let (peer, was_live) = (channel.id.unwrap(), channel.cause.is_none());
-        channel.unsent.push_back(index);
+        let way = self.model.channel(end);
+        let (peer, was_live) = (way.id.unwrap(), way.cause.is_none());
+        way.unsent.extend(is_unsent.then_some(index));
         // SAFETY: buffers last as long as the world.
         let (worker, bytes) = (&mut self.nodes[node].worker, unsafe { buffer.to_send() });
         let result = match kind {
-            Kind::Tagged => worker.send(peer, tag, bytes),
+            Kind::Tagged => worker.send_on(channel(is_collective), peer, tag, bytes),
+            Kind::Stream => worker.send_stream(peer, bytes),
             Kind::Synchronous => worker.send_sync(peer, tag, bytes),
             Kind::Active => worker.send_active(peer, tag as u16, &header, bytes),
         };
@@ -102,7 +127,8 @@ impl World {
         assert!(was_live || result.is_err(), "sent on an endpoint that has ended");
         match result {
             Ok(Some(id)) => return self.enter(node, id, Role::Send(index), buffer),
-            Ok(None) => self.model.check_sent(&self.net.borrow(), index, Ok(())),
+            Ok(None) => self.model.check_sent(&self.net.borrow(), index),
+            Err(Error::Datatype) => assert!(buffer.has_failed()),
             Err(error) => {
                 self.model.channel(end).unsent.retain(|&other| other != index);
                 if !(outcome.was_refused && error == Error::OutOfMemory) {
@@ -140,7 +166,7 @@ impl World {
         match (result, expected) {
             (Ok(id), Ok(Some(message))) => self.enter(node, id, Role::Recv(message), buffer),
             (Ok(id), Ok(None)) if was_refused && self.nodes[node].worker.has_ended(id) => {
-                self.enter(node, id, Role::Doomed(Error::OutOfMemory), buffer);
+                self.enter(node, id, Role::Settled(Err(Error::OutOfMemory)), buffer);
             }
             (Ok(id), Ok(None)) => {
                 self.model.ledgers[node].posted.push(id);
@@ -149,6 +175,43 @@ impl World {
             (Err(error), Err(end)) => self.model.check_cause(end, error),
             (Err(Error::OutOfMemory), _) if was_refused => {}
             mismatch => panic!("{mismatch:?}"),
+        }
+    }
+
+    pub(crate) fn start_probe(&mut self, node: usize) {
+        let wanted = self.some_wish(node);
+        let (expected, filter) = (self.expect(node, wanted), self.filter(wanted));
+        let result = self.nodes[node].worker.start_probe(filter);
+        let was_refused = self.follow(node, Call::default()).was_refused;
+        self.model.ledgers[node].has_missed |= expected == Ok(None);
+        match (result, expected) {
+            (Ok(id), Ok(Some(it))) => self.enter(node, id, Role::Probed(it), Buffer::blank(0)),
+            (Ok(id), Ok(None)) => {
+                self.model.ledgers[node].posted.push(id);
+                self.enter(node, id, Role::Probing(wanted), Buffer::blank(0));
+            }
+            (Err(error), Err(end)) => self.model.check_cause(end, error),
+            (Err(Error::OutOfMemory), _) if was_refused => {}
+            mismatch => panic!("{mismatch:?}"),
+        }
+    }
+
+    pub(crate) fn start_custom(&mut self, node: usize) {
+        let result = self.nodes[node].worker.start_custom();
+        assert_eq!(result.is_err(), self.follow(node, Call::default()).was_refused);
+        let Ok(id) = result else { return };
+        self.model.ledgers[node].customs.push(id);
+        self.enter(node, id, Role::Custom, Buffer::blank(0));
+    }
+
+    pub(crate) fn end_custom(&mut self, node: usize) {
+        let (ledger, worker) = (&mut self.model.ledgers[node], &mut self.nodes[node].worker);
+        let Some(id) = ledger.customs.pop() else { return };
+        let result = if self.rng.bool() { Ok(()) } else { Err(Error::TooLong) };
+        let ends = [result; 2].map(|result| worker.end_custom(id, result));
+        assert_eq!(ends, [Ok(()), Err(Error::StaleHandle)]);
+        if let Some(Operation { role: role @ Role::Custom, .. }) = ledger.operations.get_mut(&id) {
+            *role = Role::Settled(result);
         }
     }
 
@@ -212,7 +275,7 @@ impl World {
             return;
         };
         let is_in_place = ledger.in_place.take_if(|other| *other == message).is_some();
-        let is_offered = self.model.messages[message].fate.is_offered;
+        let is_offered = self.model.messages[message].is_offered();
         self.model.check_envelope(message, active.envelope());
         assert_eq!(u64::from(active.id()), self.model.messages[message].tag);
         assert!(to_vec(active.header()) == self.model.header(message), "wrong header");
@@ -248,30 +311,6 @@ impl World {
 
     pub(crate) fn some_request(&mut self, node: usize) -> Option<RequestId> {
         self.rng.choice(self.model.ledgers[node].operations.keys()).copied()
-    }
-
-    pub(crate) fn cancel(&mut self, node: usize, id: RequestId) {
-        let ledger = &mut self.model.ledgers[node];
-        let operation = ledger.operations.get_mut(&id).unwrap();
-        let is_unknown_to_peers = match operation.role {
-            Role::Posted(_) => true,
-            Role::Send(index) => {
-                let message = &self.model.messages[index];
-                let channel = self.model.channels.get_mut(&(message.to ^ 1)).unwrap();
-                channel.unsent.retain(|&other| other != index);
-                !message.fate.has_left && channel.cause.is_none()
-            }
-            Role::Recv(_) | Role::Doomed(_) => false,
-        };
-        assert_eq!(self.nodes[node].worker.cancel(id), is_unknown_to_peers);
-        if is_unknown_to_peers {
-            if let Role::Send(_) = operation.role {
-                operation.buffer.wipe();
-            }
-            operation.role = Role::Doomed(Error::Cancelled);
-            ledger.posted.retain(|&other| other != id);
-        }
-        self.follow(node, Call::default());
     }
 
     pub(crate) fn watch(&mut self, node: usize, id: RequestId) {

@@ -11,12 +11,13 @@ use crate::common::Heap;
 use crate::model::{Kind, Ledger, Model, Role};
 use crate::net::{Address, EndId, Net, Port, Shared};
 use crate::trace::{Machine, Seen, Trace};
+use crate::windows::REGIONS;
 
 /// Longer than any timer of the worker's, twice over.
 const REST_NS: u64 = 50_000_000;
 
 /// How often each thing happened, so that a run can show what it reached.
-pub(crate) type Counts = BTreeMap<&'static str, u64>;
+pub(crate) type Counts = BTreeMap<(&'static str, &'static str), u64>;
 
 pub(crate) struct Node {
     /// Dropped before the worker, whose pools it is in.
@@ -34,6 +35,9 @@ pub(crate) struct Outcome {
     pub(crate) connected: Option<EndId>,
     opened: Option<EndId>,
     has_granted_slowly: bool,
+    /// Whether the worker sent anything or met a deadline, and whose death it learnt of.
+    has_worked: bool,
+    died: Option<EndId>,
 }
 
 /// What is known about a call before its trace is read.
@@ -52,6 +56,7 @@ pub(crate) struct World {
     pub(crate) counts: Counts,
     /// Buffers that have been handed back and wiped.
     pub(crate) retired: Vec<Buffer>,
+    pub(crate) steps: u64,
     last_frame_ns: u64,
 }
 
@@ -64,6 +69,7 @@ impl World {
             model: Model::default(),
             counts: Counts::new(),
             retired: Vec::new(),
+            steps: 0,
             last_frame_ns: 0,
         };
         for index in 0..workers {
@@ -84,13 +90,14 @@ impl World {
         let heap = Heap::new();
         let machine = Machine { net: self.net.clone(), heap: heap.clone() };
         let port = Port::new(self.net.clone(), index);
-        let worker = Worker::new(machine.clone(), machine, port, config);
+        let mut worker = Worker::new(machine.clone(), machine, port, config);
+        worker.serve(&REGIONS);
         let node = Node { kept: Vec::new(), worker, heap, asleep_until_ns: None };
         (node, Ledger { config, ..Ledger::default() })
     }
 
     pub(crate) fn count(&mut self, what: &'static str) {
-        *self.counts.entry(what).or_default() += 1;
+        *self.counts.entry((what, "")).or_default() += 1;
     }
 
     pub(crate) fn now_ns(&self) -> u64 {
@@ -102,12 +109,17 @@ impl World {
         let trace = std::mem::take(&mut self.net.borrow_mut().trace);
         let (mut outcome, mut failure) = (Outcome::default(), None);
         for event in trace {
+            outcome.has_worked |= matches!(event, Trace::Sent(..));
             match event {
                 Trace::Connected(end) => outcome.connected = Some(end),
                 Trace::Polled => call.storing = None,
                 Trace::Opened(end) => outcome.opened = Some(end),
-                Trace::Sent(end, Seen::Eager(_)) => self.model.on_start_sent(end, false),
-                Trace::Sent(end, Seen::Offer) => self.model.on_start_sent(end, true),
+                Trace::Ticked(now_ns) => outcome.has_worked |= self.on_tick(node, now_ns),
+                Trace::PackFailed(message) => self.model.withdraw(message),
+                Trace::Sent(end, Seen::Eager(_)) => self.model.on_start_sent(end, None),
+                Trace::Sent(end, Seen::Offer(send)) => self.model.on_start_sent(end, Some(send)),
+                Trace::Sent(end, Seen::Bytes(len)) => self.model.on_bytes_sent(end, len),
+                Trace::Sent(end, Seen::Event(tag)) => self.model.on_event_sent(end, tag),
                 Trace::Sent(end, Seen::Credit(credit)) => {
                     outcome.has_granted_slowly |=
                         self.model.on_grant(&self.net.borrow(), end, credit);
@@ -117,7 +129,10 @@ impl World {
                     self.last_frame_ns = self.now_ns();
                     call.storing = self.model.on_arrival(node, end, seen);
                 }
-                Trace::Failed(end, cause) => failure = Some((end, cause)),
+                Trace::Failed(end, cause) => {
+                    failure = Some((end, cause));
+                    outcome.died = (cause == Error::PeerDied).then_some(end);
+                }
                 Trace::Closed(end) => {
                     let cause = match failure.take_if(|(failed, _)| *failed == end) {
                         Some((_, cause)) => cause,
@@ -160,8 +175,13 @@ impl World {
         let before = self.nodes[node].worker.stats();
         let storing = self.model.ledgers[node].in_place.take();
         self.nodes[node].asleep_until_ns = None;
+        let states = self.net.borrow().has_bad_news(node).then(|| self.states(node));
         let progress = self.nodes[node].worker.poll();
         let outcome = self.follow(node, Call { storing, is_close: false });
+        if let Some(end) = outcome.died.filter(|_| !outcome.has_worked) {
+            self.count_death(end, &states.unwrap());
+        }
+        self.model.check_signals(node);
         let ledger = &mut self.model.ledgers[node];
         if let Progress::Failed(peer, cause) = progress {
             assert_eq!(ledger.unreported.pop_front(), Some((peer, cause)));
@@ -195,13 +215,25 @@ impl World {
 
     pub(crate) fn finish(&mut self, node: usize, id: RequestId, completion: Completion) {
         let operation = self.model.ledgers[node].operations.remove(&id).expect("ended twice");
-        self.model.check_end(&self.net.borrow(), &operation, completion);
+        if let (Role::Flush(end, serial), Ok(())) = (operation.role, completion.result) {
+            self.check_flushed(node, end, serial);
+        }
+        if let Role::Remote(index, place) = operation.role {
+            self.end_remote((index, place), &operation.buffer, completion.into_fetched());
+        }
+        self.model.check_end(&self.net.borrow(), node, &operation, completion);
         let worker = &mut self.nodes[node].worker;
         assert!(worker.take(id).is_none() && !worker.cancel(id) && worker.watch(id).is_err());
         self.count(match completion.result {
             Ok(()) => "succeeded",
             Err(Error::Truncated) => "truncated",
             Err(Error::Cancelled) => "cancelled",
+            Err(Error::CancelledMidway) => "cancelled midway",
+            Err(Error::TimedOut) => "timed out",
+            Err(Error::TimedOutMidway) => "timed out midway",
+            Err(Error::Withdrawn) => "withdrawn",
+            Err(Error::Datatype) => "datatype failed",
+            Err(Error::StaleKey) => "stale key",
             Err(Error::BadBuffer) => "bad buffer",
             Err(Error::Closed) => "closed",
             Err(Error::PeerClosed) => "peer closed",
@@ -226,15 +258,19 @@ impl World {
         let ended: Vec<_> =
             ledger.operations.keys().copied().filter(|&id| worker.has_ended(id)).collect();
         for id in ended {
-            assert!(!self.model.ledgers[node].operations[&id].is_watched, "it was not announced");
-            let completion = self.nodes[node].worker.take(id).unwrap();
-            self.finish(node, id, completion);
+            // The end of a flush takes the operations before it.
+            let operation = self.model.ledgers[node].operations.get(&id);
+            assert!(operation.is_none_or(|it| !it.is_watched), "it was not announced");
+            self.take(node, id);
         }
     }
 
     /// Drops a worker in the middle of whatever it is doing, and starts another in its place.
     pub(crate) fn kill(&mut self, index: usize) {
         self.net.borrow_mut().kill(index);
+        for window in self.model.ledgers[index].windows.clone() {
+            self.revoke(window);
+        }
         let (node, ledger) = self.boot(index);
         let heap = std::mem::replace(&mut self.nodes[index], node).heap;
         let ledger = std::mem::replace(&mut self.model.ledgers[index], ledger);
@@ -271,34 +307,12 @@ impl World {
         nodes.clone().for_each(|node| self.harvest(node));
         nodes.for_each(|node| self.check_rest(node));
     }
+}
 
-    /// Whatever has not ended must be waiting for a user.
-    fn check_rest(&mut self, node: usize) {
-        let ledger = &self.model.ledgers[node];
-        assert_eq!(ledger.unreported, [], "a failure was not reported");
-        assert_eq!(self.nodes[node].worker.stats().pending_requests, ledger.operations.len());
-        let mut is_held_back = false;
-        for operation in ledger.operations.values() {
-            let message = match operation.role {
-                Role::Posted(_) => continue,
-                Role::Send(message) => &self.model.messages[message],
-                role => panic!("{role:?} has not ended"),
-            };
-            assert_eq!(self.model.channels[&(message.to ^ 1)].cause, None, "stuck: {message:?}");
-            if message.fate.has_left {
-                assert!(message.fate.is_offered && !message.fate.is_taken, "stuck: {message:?}");
-                continue;
-            }
-            let peer = self.net.borrow().node_of(message.to);
-            let (stats, theirs) = (self.nodes[peer].worker.stats(), &self.model.ledgers[peer]);
-            let is_holding = theirs.stored().any(|held| self.model.messages[held].to == message.to);
-            let must_grant = stats.pending_requests != 0
-                && stats.unexpected_bytes < theirs.config.unexpected_limit;
-            assert!(is_holding && !must_grant, "starved of credit: {message:?}");
-            is_held_back = true;
-        }
-        if is_held_back {
-            self.count("held back by credit");
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("at step {}", self.steps);
         }
     }
 }
