@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::mem;
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::time::Duration;
 
@@ -112,8 +112,7 @@ pub(crate) type Started = Result<Option<RequestId>, Cause>;
 /// lets it go on. Either way the buffer is freed when nothing can touch it any more.
 #[must_use = "dropping a receive cancels it, and dropping a send hides its result"]
 pub struct Request<B: Send + 'static, T: Outcome = ()> {
-    /// Present until `wait` takes it.
-    buffer: Option<B>,
+    buffer: ManuallyDrop<B>,
     started: Started,
     worker: u64,
     outcome: PhantomData<fn() -> T>,
@@ -137,12 +136,14 @@ impl<B: Send + 'static, T: Outcome> sealed::Tracked for Request<B, T> {
 
 impl<B: Send + 'static, T: Outcome> sealed::Finish for Request<B, T> {
     #[inline(always)]
-    fn finish(mut self, worker: &mut Worker) -> <Self as Pending>::Output {
-        worker.id_of(&self);
-        let result = worker.finish::<T>(self.started);
-        let buffer = self.buffer.take().expect("only `wait` takes the buffer");
-        mem::forget(self);
-        (result, buffer)
+    fn finish(self, worker: &mut Worker) -> <Self as Pending>::Output {
+        // Taken apart first, so that it need not lie in memory in case of unwinding. A wrong worker
+        // panics before the operation has ended, and so must leak the buffer.
+        let mut request = ManuallyDrop::new(self);
+        worker.id_of(&*request);
+        // SAFETY: the request is never dropped or used again.
+        let buffer = unsafe { ManuallyDrop::take(&mut request.buffer) };
+        (worker.finish::<T>(request.started), buffer)
     }
 }
 
@@ -153,7 +154,9 @@ impl<B: Send + 'static, T: Outcome> Drop for Request<B, T> {
         fn abandon<B: Send + 'static>(worker: u64, id: RequestId, buffer: B, interrupts: bool) {
             orphans::abandon(worker, Orphan::Request(id, Box::new(buffer), interrupts));
         }
-        if let (Ok(Some(id)), Some(buffer)) = (self.started, self.buffer.take()) {
+        // SAFETY: the request is not used again.
+        let buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
+        if let Ok(Some(id)) = self.started {
             abandon(self.worker, id, buffer, T::IS_INTERRUPTED_BY_DROP);
         }
     }
@@ -209,6 +212,9 @@ impl Worker {
             (Ok(None), None) => return Err(Error::Failed(Cause::StaleHandle)),
             (Err(cause), _) => return Err(Error::Failed(cause)),
         };
+        if let Some(completion) = self.engine.take_success(id) {
+            return T::judge(completion);
+        }
         match self.completion(id) {
             Some(completion) => T::judge(completion),
             None => Err(Error::Failed(Cause::Forked)),
@@ -297,7 +303,7 @@ impl Worker {
         started: Started,
     ) -> Request<B, T> {
         let worker = self.orphanage.number;
-        Request { buffer: Some(buffer), started, worker, outcome: PhantomData }
+        Request { buffer: ManuallyDrop::new(buffer), started, worker, outcome: PhantomData }
     }
 
     /// The request of a send that has ended already.

@@ -1,7 +1,6 @@
 //! Tagged messages.
 
 use std::mem;
-use std::ptr::NonNull;
 
 use bellwire_core::proto::{MessageId, RecvBuffer, RequestId, SendBuffer};
 use zerocopy::IntoBytes;
@@ -63,7 +62,8 @@ impl Worker {
     }
 
     /// Does a [`send`](Self::send) if it can end at once, and returns whether it did. Otherwise
-    /// nothing is sent: the message is long, the way is not clear, or the endpoint has ended.
+    /// nothing is sent: the message is long, the way is not clear, the endpoint has ended, or it uses
+    /// TCP, where no send can be sure of that. So follow a refusal with another kind of send.
     #[inline(always)]
     #[must_use]
     pub fn try_send<T: Plain>(&mut self, peer: Endpoint, tag: u64, data: &[T]) -> bool {
@@ -137,15 +137,12 @@ impl Worker {
     /// As for `recv`, or [`Cause::OutOfMemory`], after which the message is still there.
     pub fn recv_vec(&mut self, filter: impl Into<Filter>) -> Result<(Envelope, Vec<u8>)> {
         let (filter, mut bytes) = (filter.into(), Vec::new());
-        bytes.try_reserve_exact(self.probe(filter)?.len).map_err(|_| Cause::OutOfMemory)?;
-        let room = NonNull::from(bytes.spare_capacity_mut());
-        let room = NonNull::slice_from_raw_parts(room.cast(), room.len());
-        // SAFETY: the room is the vector's, which nothing else uses during the call.
-        let envelope = unsafe {
-            self.recv_borrowed(room, |worker, buffer| worker.engine.recv(filter, buffer))
-        }?;
-        // SAFETY: a receive that succeeds has written that many bytes.
-        unsafe { bytes.set_len(envelope.len) };
+        let len = self.probe(filter)?.len;
+        bytes.try_reserve_exact(len).map_err(|_| Cause::OutOfMemory)?;
+        // A local peer may only claim to have written its half.
+        bytes.resize(len, 0);
+        let envelope = self.recv(filter, &mut bytes)?;
+        bytes.truncate(envelope.len);
         Ok((envelope, bytes))
     }
 

@@ -113,6 +113,10 @@ impl Transports {
         self.tcp.as_deref().ok_or_else(|| Error::Unreachable(Policy::left_out(TransportKind::Tcp)))
     }
 
+    pub(crate) fn is_loopback_quiet(&self) -> bool {
+        self.loopback.is_quiet()
+    }
+
     pub(crate) fn is_loopback_closing(&self) -> bool {
         self.loopback.is_closing() && !self.is_inherited()
     }

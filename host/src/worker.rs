@@ -17,7 +17,7 @@ use crate::remote::Initiator;
 use crate::shm::Port;
 use crate::sleep::Sleeper;
 use crate::tcp::{Desk, Tcp};
-use crate::transports::{Destination, Engine, Transports};
+use crate::transports::{Destination, Engine, LOOPBACK, Transports};
 use crate::{Address, Cause, Endpoint, Error, PeerId, Result, os, region};
 
 /// How many events one call to `progress` handles.
@@ -138,6 +138,11 @@ impl Worker {
     /// Closes an endpoint now, for both sides. Its operations end with [`Cause::Closed`], and the
     /// peer's with [`Cause::PeerClosed`]. Sends that have ended still arrive.
     pub fn abort(&mut self, peer: Endpoint) {
+        // No other worker will read what this one has sent itself.
+        while self.engine.link(peer) == Ok(LOOPBACK) && !self.engine.transport().is_loopback_quiet()
+        {
+            self.step();
+        }
         self.engine.close(peer);
     }
 

@@ -440,6 +440,16 @@ impl<P: Platform> Worker<P> {
         Some(Completion { envelope, result })
     }
 
+    /// A shortcut to [`take`](Self::take) for a request that has simply succeeded. It may decline.
+    #[inline(always)]
+    pub fn take_success(&mut self, id: RequestId) -> Option<Completion> {
+        let is_plain = |it: &&mut Request| it.phase == Phase::Succeeded && it.flags.is_empty();
+        let request = self.requests.find(id).filter(is_plain)?;
+        let envelope = Envelope { peer: request.peer, tag: request.tag, len: request.len };
+        self.requests.recycle(id.index());
+        Some(Completion { envelope, result: Ok(()) })
+    }
+
     /// Has the request's end reported by [`next_completion`](Self::next_completion), even if it has
     /// ended already.
     ///

@@ -367,8 +367,14 @@ impl<'a> Consumer<'a> {
     /// Whether a frame is ready.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
+        self.ready_slot().is_some()
+    }
+
+    #[inline(always)]
+    fn ready_slot(&self) -> Option<Slot> {
+        let (slot, stamp) = (self.ring.slots.at(self.next.slots), self.next.slots.wrapping_add(1));
         // ORDERING: pairs with the store in `Producer::publish`.
-        self.ring.slots.at(self.next.slots).stamp().load(Acquire) == self.next.slots.wrapping_add(1)
+        (slot.stamp().load(Acquire) == stamp).then_some(slot)
     }
 
     /// Gives the room of every frame taken so far back to the producer.
@@ -390,19 +396,27 @@ impl<'a> Consumer<'a> {
     #[inline(always)]
     pub(crate) unsafe fn take(&mut self) -> Result<Frame<'a>, Corrupt> {
         // SAFETY: the caller's promise.
-        let frame = unsafe { self.peek() };
+        let frame = unsafe { self.read(&self.ring.slots.at(self.next.slots)) };
         self.pass(frame.as_ref().map_or(0, |frame| frame.payload.len()));
         frame
     }
 
-    /// The next frame, which stays the next.
+    /// The next frame, if one is ready. It stays the next.
     ///
     /// # Safety
     ///
-    /// As for [`take`](Self::take).
+    /// The result is not used after the [`free`](Self::free) that follows its `pass`.
     #[inline(always)]
-    pub(crate) unsafe fn peek(&self) -> Result<Frame<'a>, Corrupt> {
-        let slot = self.ring.slots.at(self.next.slots);
+    pub(crate) unsafe fn peek(&self) -> Option<Result<Frame<'a>, Corrupt>> {
+        // SAFETY: the frame is ready, and the caller vouches for the rest.
+        Some(unsafe { self.read(&self.ready_slot()?) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`take`](Self::take), and `slot` is the next.
+    #[inline(always)]
+    unsafe fn read(&self, slot: &Slot) -> Result<Frame<'a>, Corrupt> {
         // SAFETY: `Ring::spill` has room for `payload_bytes`, and the slot is ours until `free`.
         unsafe { slot.read(self.ring.payload_bytes, |_| self.ring.spill(self.next.bytes)) }
     }

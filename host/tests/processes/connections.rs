@@ -259,9 +259,9 @@ fn a_worker_can_close_and_reopen_its_own_endpoint() {
             let itself = worker.connect(&address).unwrap();
             assert_eq!(worker.bulk_path(itself).unwrap(), BulkPath::Loopback);
             worker.send(itself, 1, &[round]).unwrap();
-            assert_eq!(worker.recv_vec(1).unwrap().1, [round]);
             let send = worker.start_send_sync(itself, 2, vec![round]);
             worker.abort(itself);
+            assert_eq!(worker.recv_vec(1).unwrap().1, [round]);
             assert_eq!(cause(worker.wait(send).0), Cause::Closed);
         }
     });

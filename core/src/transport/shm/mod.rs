@@ -221,13 +221,14 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
             .or_else(|| self.pulls.step(&self.inbox, &mut self.os, &mut self.peers))
     }
 
-    /// Whether anything but the hot lane may need attention.
+    /// Looks at everything but the hot lane.
     #[inline(always)]
-    fn is_stirring(&self) -> bool {
-        self.is_unsettled
+    fn glance_elsewhere(&self) -> Glance<'static> {
+        let is_stirring = self.is_unsettled
             || self.shared.is_ready()
             || self.has_chores()
-            || self.lanes.any_ready_but(self.hot)
+            || self.lanes.any_ready_but(self.hot);
+        if is_stirring { Glance::Unsure } else { Glance::Nothing }
     }
 
     #[inline(never)]
@@ -283,17 +284,13 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
 
     #[inline(always)]
     fn glance(&mut self) -> Glance<'_> {
-        let lane = match self.lanes.get(self.hot) {
-            Some(lane) if lane.consumer.is_ready() => lane,
-            hot => {
-                if let Some(lane) = hot {
-                    self.reply_room = self.peers.outbox(lane.link).and_then(|it| it.next_room());
-                }
-                return if self.is_stirring() { Glance::Unsure } else { Glance::Nothing };
-            }
+        let Some(lane) = self.lanes.get(self.hot) else { return self.glance_elsewhere() };
+        // SAFETY: the lane is freed only by the next poll, tick or arm.
+        let Some(frame) = (unsafe { lane.consumer.peek() }) else {
+            self.reply_room = self.peers.outbox(lane.link).and_then(|it| it.next_room());
+            return self.glance_elsewhere();
         };
-        // SAFETY: a frame is ready, and the lane is freed only by the next poll, tick or arm.
-        match unsafe { lane.consumer.peek() } {
+        match frame {
             Ok(Frame { header, payload }) if !Control::is_control(header) => {
                 // A frame that we were waiting for is likely to be answered.
                 if let Some(room) = self.reply_room {
