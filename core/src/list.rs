@@ -105,11 +105,23 @@ impl List {
         node: impl Fn(&mut T) -> &mut Node,
     ) -> Option<u32> {
         let head = self.head;
-        self.head = node(table.get_mut(head as usize)?).next;
-        match table.get_mut(self.head as usize) {
+        let next = node(table.get_mut(head as usize)?).next;
+        self.start_at(table, next, node);
+        Some(head)
+    }
+
+    /// Takes out every entry before `index`, which is on this list or is [`NIL`].
+    #[inline(always)]
+    pub(crate) fn start_at<T>(
+        &mut self,
+        table: &mut [T],
+        index: u32,
+        node: impl Fn(&mut T) -> &mut Node,
+    ) {
+        self.head = index;
+        match table.get_mut(index as usize) {
             Some(first) => node(first).prev = NIL,
             None => self.tail = NIL,
         }
-        Some(head)
     }
 }

@@ -263,6 +263,14 @@ unsafe impl Transport for Transports {
     }
 
     #[inline(always)]
+    fn take_run(&mut self, take: impl FnMut(Header, View<'_>) -> bool) {
+        // Only shared memory gives a frame at a glance.
+        if let Some(shm) = self.shm.as_mut() {
+            shm.take_run(take);
+        }
+    }
+
+    #[inline(always)]
     fn glance(&mut self) -> Glance<'_> {
         if self.polls_shm_at != os::stirs() {
             return Glance::Unsure;

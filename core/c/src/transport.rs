@@ -135,6 +135,10 @@ unsafe impl Transport for Backend {
         either!(self, glance())
     }
 
+    fn take_run(&mut self, take: impl FnMut(Header, View<'_>) -> bool) {
+        either!(self, take_run(take));
+    }
+
     fn poll(&mut self) -> Option<Event<'_>> {
         either!(self, poll())
     }

@@ -51,6 +51,20 @@ impl Credit {
         })
     }
 
+    /// What is left after a message of `len` bytes, if that is at least `mark`.
+    #[inline(always)]
+    pub(super) fn plenty_after(self, len: usize, mark: Credit) -> Option<Credit> {
+        let Credit { messages, bytes } = self;
+        let bytes = match len {
+            _ if len <= SMALL_BYTES => bytes,
+            ..=MAX_EAGER_BYTES => {
+                bytes.checked_sub(cost_bytes(len)).filter(|&left| left >= mark.bytes)?
+            }
+            _ => return None,
+        };
+        (messages > mark.messages).then(|| Credit { messages: messages.wrapping_sub(1), bytes })
+    }
+
     pub(super) fn plus(self, more: Self) -> Self {
         Self {
             messages: self.messages.saturating_add(more.messages),
@@ -80,20 +94,6 @@ impl Ledger {
         }
         self.allowed = self.allowed.less(len).ok_or(Violation::NoCredit)?;
         Ok(())
-    }
-
-    /// What the sender would have left after a message of `len` bytes, if that is at least `mark`.
-    #[inline(always)]
-    pub(super) fn plenty_after(&self, len: usize, mark: Credit) -> Option<Credit> {
-        let Credit { messages, bytes } = self.allowed;
-        let bytes = match len {
-            _ if len <= SMALL_BYTES => bytes,
-            ..=MAX_EAGER_BYTES => {
-                bytes.checked_sub(cost_bytes(len)).filter(|&left| left >= mark.bytes)?
-            }
-            _ => return None,
-        };
-        (messages > mark.messages).then(|| Credit { messages: messages.wrapping_sub(1), bytes })
     }
 
     #[inline]

@@ -1,10 +1,10 @@
 //! Charging each frame that arrives to its sender's credit, and handing it to its protocol.
 
 use super::endpoint::Assembly;
-use super::request::{Phase, State};
 use super::wire::{Frame, Offer};
 use super::{Channel, EndpointId, Envelope, Platform, Worker};
-use crate::transport::{Header, Link};
+use crate::list::NIL;
+use crate::transport::{Header, Link, Transport};
 use crate::{Error, View, Violation};
 
 impl<P: Platform> Worker<P> {
@@ -18,25 +18,24 @@ impl<P: Platform> Worker<P> {
         if let Some(endpoint) = self.endpoints.table.at_mut(link)
             && endpoint.is_alive()
             && matches!(endpoint.assembly, Assembly::None)
-            && let Some(left) = endpoint.ledger.plenty_after(len, self.credits.low_mark)
+            && let Some(left) = endpoint.ledger.allowed.plenty_after(len, self.credits.low_mark)
         {
             let (peer, posted) = (endpoint.id, &mut self.mailboxes.of(Channel::USER).posted);
             if first == (Frame::Tag { channel: Channel::USER, len, tag: 0 }).header()[0] {
-                if let Some(request) = posted.first_for(&mut self.requests.table, word, peer)
-                    && let Some(room) = request.cursor.room_for(len)
+                let index = posted.first();
+                if let Some(request) = self.requests.table.at_mut(index)
+                    && let Some(room) = request.meet_whole(Envelope { peer, tag: word, len })
                 {
                     endpoint.ledger.allowed = left;
-                    request.set_envelope(Envelope { peer, tag: word, len });
-                    (request.state, request.phase) = (State::Idle, Phase::Succeeded);
-                    let is_plain = request.flags.is_empty();
-                    let index = posted.remove_first(&mut self.requests.table);
+                    let (is_plain, next) = (request.flags.is_empty(), request.node.next());
+                    posted.remove_before(&mut self.requests.table, next);
                     self.requests.pending = self.requests.pending.wrapping_sub(1);
                     // SAFETY: a posted receive has a cursor for writing, and the payload fits.
                     unsafe { payload.copy_to_raw(room) };
                     if !is_plain {
                         self.announce(index);
                     }
-                    return self.mailboxes.of(Channel::USER).posted.has_fresh();
+                    return next != NIL;
                 }
             } else if first == (Frame::Active { header_len: 0, id: 0 }).header()[0] {
                 endpoint.ledger.allowed = left;
@@ -46,6 +45,40 @@ impl<P: Platform> Worker<P> {
         }
         self.on_any_frame(link, first, word, payload);
         false
+    }
+
+    /// Takes the frames after one that [`on_frame`](Self::on_frame) has just let meet its receive, for
+    /// as long as they could take the same shortcut. What they share is looked up only once.
+    #[inline(never)]
+    pub(super) fn take_run(&mut self, link: Link) {
+        let Some(endpoint) = self.endpoints.table.at_mut(link) else { return };
+        let (posted, table) =
+            (&mut self.mailboxes.of(Channel::USER).posted, &mut *self.requests.table);
+        let (peer, mark, mut allowed) =
+            (endpoint.id, self.credits.low_mark, endpoint.ledger.allowed);
+        let mut next = posted.first();
+        self.transport.take_run(
+            #[inline(always)]
+            |[first, tag], payload| {
+                let len = payload.len();
+                if first == (Frame::Tag { channel: Channel::USER, len, tag }).header()[0]
+                    && let Some(left) = allowed.plenty_after(len, mark)
+                    && let Some(request) = table.get_mut(next as usize)
+                    && request.flags.is_empty()
+                    && let Some(room) = request.meet_whole(Envelope { peer, tag, len })
+                {
+                    (allowed, next) = (left, request.node.next());
+                    // SAFETY: a posted receive has a cursor for writing, and the payload fits.
+                    unsafe { payload.copy_to_raw(room) };
+                    return true;
+                }
+                false
+            },
+        );
+        let taken = endpoint.ledger.allowed.messages.wrapping_sub(allowed.messages);
+        endpoint.ledger.allowed = allowed;
+        posted.remove_before(table, next);
+        self.requests.pending = self.requests.pending.wrapping_sub(taken);
     }
 
     /// The header comes as two words so that everything is passed in registers.

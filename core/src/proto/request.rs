@@ -7,7 +7,7 @@
 use core::mem;
 
 use super::buffer::Cursor;
-use super::matching::Channel;
+use super::matching::{Channel, Filter};
 use super::{EndpointId, Platform, RequestId, Worker};
 use crate::array::Array;
 use crate::list::{List, NIL, Node};
@@ -232,6 +232,23 @@ impl Request {
         self.set_envelope(envelope);
         self.result =
             if self.len > self.cursor.capacity() { Err(Error::Truncated) } else { Ok(()) };
+    }
+
+    /// What a posted receive accepts.
+    #[inline(always)]
+    pub(super) fn filter(&self) -> Filter {
+        Filter { tag: self.tag, mask: self.mask, peer: self.peer, channel: self.channel }
+    }
+
+    /// Makes a posted receive succeed with a message, if it accepts that and a plain copy will do.
+    /// Returns where to copy to. The caller takes it off its list and counts its end.
+    #[inline(always)]
+    pub(super) fn meet_whole(&mut self, envelope: Envelope) -> Option<*mut u8> {
+        self.filter().accepts(envelope.tag, envelope.peer).then_some(())?;
+        let room = self.cursor.room_for(envelope.len)?;
+        self.set_envelope(envelope);
+        (self.state, self.phase) = (State::Idle, Phase::Succeeded);
+        Some(room)
     }
 
     /// Takes the next bytes of a receive or a get.

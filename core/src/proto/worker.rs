@@ -172,20 +172,17 @@ impl<P: Platform> Worker<P> {
     pub fn poll(&mut self) -> Progress {
         self.until_tick = self.until_tick.wrapping_sub(1);
         if self.until_tick != 0 && !self.has_chores && !self.actives.has_in_place() {
-            let mut progress = Progress::Idle;
-            loop {
-                match self.transport.glance() {
-                    Glance::Frame(link, header, payload) => {
-                        // SAFETY: the payload came from the transport's latest call.
-                        let payload = unsafe { in_place(payload) };
-                        progress = Progress::Busy;
-                        if !self.on_frame(link, header, payload) {
-                            return progress;
-                        }
+            match self.transport.glance() {
+                Glance::Frame(link, header, payload) => {
+                    // SAFETY: the payload came from the transport's latest call.
+                    let payload = unsafe { in_place(payload) };
+                    if self.on_frame(link, header, payload) {
+                        self.take_run(link);
                     }
-                    Glance::Unsure if progress == Progress::Idle => break,
-                    Glance::Unsure | Glance::Nothing => return progress,
+                    return Progress::Busy;
                 }
+                Glance::Nothing => return Progress::Idle,
+                Glance::Unsure => {}
             }
         }
         // Only a flag comes back from the call, so the common results stay in registers.

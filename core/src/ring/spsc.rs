@@ -107,7 +107,7 @@ pub(crate) struct Position {
     pub(super) bytes: u32,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Ring<'a> {
     pub(super) slots: Slots,
     payload_bytes: u32,
@@ -433,6 +433,21 @@ impl<'a> Consumer<'a> {
                 self.batch_end = self.next.slots;
             }
         }
+    }
+
+    /// Passes frames for as long as `take` accepts them and the batch lasts.
+    #[inline(always)]
+    pub(crate) fn take_run(&mut self, mut take: impl FnMut(Header, View<'_>) -> bool) {
+        // On a copy, which `take` cannot be thought to change, so that it stays in registers.
+        let mut run = Self { ring: self.ring.clone(), ..*self };
+        // SAFETY: each frame is used only by `take`, and nothing is freed here.
+        while !run.is_batch_complete()
+            && let Some(Ok(Frame { header, payload })) = unsafe { run.peek() }
+            && take(header, payload)
+        {
+            run.pass(payload.len());
+        }
+        (self.next, self.batch_end) = (run.next, run.batch_end);
     }
 
     /// Whether it is time to [`free`](Self::free). Until it is, less than a quarter of the ring is

@@ -180,6 +180,14 @@ pub unsafe trait Transport {
         Glance::Unsure
     }
 
+    /// Offers `take` the frames that follow the one which [`glance`](Self::glance) has just given, on
+    /// the same link, for as long as it returns `true`. A frame that it declines stays the next. The
+    /// transport may stop at any point, and a payload lasts only until `take` returns.
+    #[inline(always)]
+    fn take_run(&mut self, take: impl FnMut(Header, View<'_>) -> bool) {
+        let _ = take;
+    }
+
     /// Ends a link. Frames that were sent still reach the peer; some may still arrive from it.
     /// Every `get` and `access` on it ends, and then [`Event::Released`] follows.
     ///

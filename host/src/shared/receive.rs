@@ -122,7 +122,10 @@ fn copy(view: View<'_>) -> Vec<u8> {
 unsafe fn spare(bytes: &mut Vec<u8>, len: usize) -> RecvBuffer {
     let start = NonNull::from(bytes.spare_capacity_mut()).cast::<u8>();
     // SAFETY: the caller's promise. Zeros come first, as a local peer may only claim to have written.
-    unsafe { start.write_bytes(0, len); RecvBuffer::from_raw(NonNull::slice_from_raw_parts(start, len)) }
+    unsafe {
+        start.write_bytes(0, len);
+        RecvBuffer::from_raw(NonNull::slice_from_raw_parts(start, len))
+    }
 }
 
 impl WorkerGuard<'_> {

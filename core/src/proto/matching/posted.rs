@@ -5,7 +5,7 @@
 //! takes the oldest of what it finds. Every bucket is in the order of posting, and all that is
 //! hashed is older than the list.
 
-use super::{Filter, Shape, shift_for};
+use super::{Shape, shift_for};
 use crate::array::Array;
 use crate::list::{List, NIL};
 use crate::memory::{ChunkSource, OutOfMemory};
@@ -35,11 +35,6 @@ pub(in crate::proto) struct Posted<S: ChunkSource> {
     last: u8,
     next_order: u64,
     classes: [Class; CLASSES],
-}
-
-#[inline(always)]
-fn filter(request: &Request) -> Filter {
-    Filter { tag: request.tag, mask: request.mask, peer: request.peer, channel: request.channel }
 }
 
 impl<S: ChunkSource> Posted<S> {
@@ -73,28 +68,16 @@ impl<S: ChunkSource> Posted<S> {
         }
     }
 
-    /// Whether receives have been posted that no message has passed over.
+    /// The oldest receive of all if none is hashed, or else [`NIL`]. Their nodes lead to the others.
     #[inline(always)]
-    pub(in crate::proto) fn has_fresh(&self) -> bool {
-        !self.fresh.is_empty()
+    pub(in crate::proto) fn first(&self) -> u32 {
+        if self.in_use == 0 { self.fresh.head() } else { NIL }
     }
 
-    /// The oldest receive of all, if it accepts the message and none is hashed.
+    /// Takes out the receives from the [`first`](Self::first) up to `index`, which may be [`NIL`].
     #[inline(always)]
-    pub(in crate::proto) fn first_for<'r>(
-        &self,
-        requests: &'r mut [Request],
-        tag: u64,
-        peer: EndpointId,
-    ) -> Option<&'r mut Request> {
-        let first = requests.get_mut(self.fresh.head() as usize)?;
-        (self.in_use == 0 && filter(first).accepts(tag, peer)).then_some(first)
-    }
-
-    /// Takes out what `first_for` gave, and returns its index.
-    #[inline(always)]
-    pub(in crate::proto) fn remove_first(&mut self, requests: &mut [Request]) -> u32 {
-        self.fresh.pop(requests, node).unwrap_or(NIL)
+    pub(in crate::proto) fn remove_before(&mut self, requests: &mut [Request], index: u32) {
+        self.fresh.start_at(requests, index, node);
     }
 
     /// Returns `None` if the list is empty, or there is no memory for buckets.
@@ -138,7 +121,7 @@ impl<S: ChunkSource> Posted<S> {
 
     fn insert(&mut self, requests: &mut [Request], index: u32) -> Option<()> {
         let request = requests.get_mut(index as usize)?;
-        let shape = filter(request).shape();
+        let shape = request.filter().shape();
         if self.class(self.last)?.shape != shape {
             self.last = self.choose_class(shape);
         }
@@ -194,7 +177,7 @@ impl<S: ChunkSource> Posted<S> {
         let mut index = self.buckets.at(shape.bucket(tag, peer, self.shift))?.head();
         loop {
             let request = requests.get(index as usize)?;
-            if filter(request).accepts(tag, peer) {
+            if request.filter().accepts(tag, peer) {
                 return Some((request.order, index));
             }
             index = request.node.next();
@@ -219,7 +202,7 @@ impl<S: ChunkSource> Posted<S> {
         }
         let mut index = self.fresh.head();
         while let Some(request) = requests.get(index as usize)
-            && !filter(request).accepts(tag, peer)
+            && !request.filter().accepts(tag, peer)
         {
             index = request.node.next();
             self.hash_oldest(requests);

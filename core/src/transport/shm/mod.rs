@@ -309,6 +309,18 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
     }
 
     #[inline(always)]
+    fn take_run(&mut self, mut take: impl FnMut(Header, View<'_>) -> bool) {
+        let Some(lane) = self.lanes.get(self.hot) else { return };
+        lane.consumer.take_run(
+            #[inline(always)]
+            |header, payload| !Control::is_control(header) && take(header, payload),
+        );
+        if lane.consumer.is_batch_complete() {
+            self.unsettle();
+        }
+    }
+
+    #[inline(always)]
     fn poll(&mut self) -> Option<Event<'_>> {
         self.poll_hot().or_else(|| self.poll_in_turn())
     }

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use bellwire::{RecvRequest, Request, View, Worker};
 
 use super::pair::{Link, Workload};
@@ -139,38 +139,47 @@ impl Workload for PingPong {
     }
 }
 
-/// The buffers of one window: the sender's, or the receiver's before and after they are posted.
+/// One window's buffers: the sender's, or the receiver's in their receives.
 struct Window {
     slots: Vec<Slot>,
-    rooms: Vec<Vec<u8>>,
-    posted: Vec<RecvRequest<u8>>,
+    posted: Vec<Option<RecvRequest<u8>>>,
     credit: Slot,
 }
 
-/// `tag_rate` and `tag_bw`. The receiver opens the next window before it reads this one, so the
+/// `tag_rate` and `tag_bw`. The receiver has opened the next window before it reads this one, so the
 /// stream need not pause, and every message finds its receive posted.
 pub(super) struct TagStream {
     windows: [Window; 2],
-    messages: usize,
+    size: usize,
 }
 
 impl TagStream {
     pub(super) fn new(size: usize, is_leader: bool) -> Self {
-        let messages = window(size);
-        let (slots, rooms) = if is_leader { (messages, 0) } else { (0, messages) };
-        let windows = [(); 2].map(|()| Window {
-            slots: Slot::several(slots, size),
-            rooms: vec![vec![0xa5; size]; rooms],
-            posted: Vec::with_capacity(rooms),
-            credit: Slot::new(8),
-        });
-        Self { windows, messages }
+        let slots = || Slot::several(if is_leader { window(size) } else { 0 }, size);
+        let windows =
+            [(); 2].map(|()| Window { slots: slots(), posted: Vec::new(), credit: Slot::new(8) });
+        Self { windows, size }
     }
 
+    #[cold]
     fn open_window(&mut self, link: &mut Link, step: u64) -> Result<()> {
-        let Window { rooms, posted, credit, .. } = &mut self.windows[step as usize % 2];
-        posted.extend(rooms.drain(..).map(|room| link.worker.start_recv(DATA, room)));
+        let Window { posted, credit, .. } = &mut self.windows[step as usize % 2];
+        let post = || Some(link.worker.start_recv(DATA, vec![0xa5; self.size]));
+        posted.resize_with(window(self.size), post);
         credit.send(link, CREDIT, step, false)
+    }
+
+    /// Checks each message of a window, and posts its buffer again for the window after the next.
+    #[inline(never)]
+    fn renew_window<const THOROUGH: bool>(&mut self, link: &mut Link, step: u64) -> Result<()> {
+        let Window { posted, credit, .. } = &mut self.windows[step as usize % 2];
+        for (serial, slot) in (step * posted.len() as u64..).zip(posted) {
+            let Some(request) = slot.take() else { bail!("no receive was posted") };
+            let buffer = finish(&mut link.worker, request, (DATA, serial), THOROUGH)?;
+            // What it replaces is `None`.
+            mem::forget(slot.replace(link.worker.start_recv(DATA, buffer)));
+        }
+        credit.send(link, CREDIT, step + 2, false)
     }
 
     fn await_window(link: &mut Link, step: u64) -> Result<()> {
@@ -183,33 +192,32 @@ impl TagStream {
 
 impl Workload for TagStream {
     fn messages(&self) -> usize {
-        self.messages
+        window(self.size)
     }
 
     fn step(&mut self, link: &mut Link, step: u64, thorough: bool) -> Result<()> {
-        let serials = step * self.messages as u64..;
         if link.is_leader {
+            let serials = step * self.messages() as u64..;
             Self::await_window(link, step)?;
             let mut slots = self.windows[step as usize % 2].slots.iter_mut().zip(serials);
             return slots.try_for_each(|(slot, serial)| slot.send(link, DATA, serial, thorough));
         }
         if step == 1 {
-            self.open_window(link, step)?;
+            self.open_window(link, 1)?;
+            self.open_window(link, 2)?;
         }
-        self.open_window(link, step + 1)?;
-        let Window { rooms, posted, .. } = &mut self.windows[step as usize % 2];
-        for (request, serial) in posted.drain(..).zip(serials) {
-            rooms.push(finish(&mut link.worker, request, (DATA, serial), thorough)?);
+        match thorough {
+            true => self.renew_window::<true>(link, step),
+            false => self.renew_window::<false>(link, step),
         }
-        Ok(())
     }
 
     fn finish(&mut self, link: &mut Link, last_step: u64) -> Result<()> {
         if link.is_leader {
-            Self::await_window(link, last_step + 1)?;
+            (1..=2).try_for_each(|ahead| Self::await_window(link, last_step + ahead))?;
         }
         for Window { slots, posted, credit, .. } in &mut self.windows {
-            let is_unmet = posted.iter().all(|request| link.worker.cancel(request));
+            let is_unmet = posted.iter().flatten().all(|request| link.worker.cancel(request));
             ensure!(is_unmet, "a message came after the last step");
             slots.iter_mut().chain([credit]).try_for_each(|slot| slot.reclaim(&mut link.worker))?;
         }
