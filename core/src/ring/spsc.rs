@@ -34,11 +34,10 @@ use crate::view::{Gather, gathered_len};
 /// The most slots that a consumer takes before it frees them.
 const BATCH_SLOTS: u32 = 64;
 
-/// How far ahead each end asks for lines. The consumer keeps closer, since a line that it asks for
-/// before the producer has written it must go back and forth again.
-const WRITE_AHEAD_SLOTS: u32 = 16;
-const WRITE_AHEAD_BYTES: u32 = 2048;
-const READ_AHEAD_SLOTS: u32 = 4;
+/// How far ahead each end asks for slots. A consumer that has caught up takes lines back from the
+/// producer, so asking further ahead is slower between distant cores.
+const WRITE_AHEAD_SLOTS: u32 = 6;
+const READ_AHEAD_SLOTS: u32 = 2;
 
 /// From this length a payload may take a detour, whose fence costs more than a shorter one gains.
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
@@ -253,9 +252,9 @@ impl<'a> Producer<'a> {
             // SAFETY: the slot and the bytes are before the limit, and `len` was checked.
             unsafe { slot.write(header, payload, Some(spill)) };
             self.publish(&slot);
-            let ahead = self.ring.spill(self.next.bytes.wrapping_add(bytes.max(WRITE_AHEAD_BYTES)));
-            prefetch::lines(ahead.for_reading(0), bytes as usize, Intent::Write);
             self.next.bytes = self.next.bytes.wrapping_add(bytes);
+            let next = self.ring.spill(self.next.bytes);
+            prefetch::lines(next.for_reading(0), bytes as usize, Intent::Write);
         }
         Ok(())
     }

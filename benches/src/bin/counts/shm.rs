@@ -13,6 +13,7 @@ pub(crate) const EMPTY_POLLS: [&str; 2] =
 pub(crate) const CASES: &[Case] = &[
     Case { name: "shm: 8-byte tagged send", budget: None, run: send },
     Case { name: "shm: its receive, from posting to completion", budget: None, run: recv },
+    Case { name: "shm: its receive, in a window of 64", budget: None, run: recv_window },
     Case { name: "shm: its receive, when it came first", budget: None, run: recv_unexpected },
     Case { name: "shm: 8-byte active message, taken in place", budget: None, run: recv_active },
     Case { name: EMPTY_POLLS[0], budget: None, run: |meter| empty_poll(meter, 1) },
@@ -81,6 +82,22 @@ fn recv(meter: &mut Meter) {
 
 fn recv_unexpected(meter: &mut Meter) {
     counted_recv(meter, true);
+}
+
+fn recv_window(meter: &mut Meter) {
+    const WINDOW: u64 = 64;
+    let mut buffers = vec![vec![0u64]; WINDOW as usize];
+    let mut requests = Vec::with_capacity(buffers.len());
+    each_message(|sender, peer, receiver, serial| {
+        sender.send(peer, TAG, &[serial]).unwrap();
+        if serial % WINDOW == WINDOW - 1 {
+            meter.count_batch(WINDOW, || {
+                requests.extend(buffers.drain(..).map(|buffer| receiver.start_recv(TAG, buffer)));
+                buffers.extend(requests.drain(..).map(|request| receiver.wait(request).1));
+            });
+            assert!(buffers.concat().into_iter().eq(serial + 1 - WINDOW..=serial));
+        }
+    });
 }
 
 fn recv_active(meter: &mut Meter) {
