@@ -1,6 +1,7 @@
 //! Any frames from two peers, into a worker that has operations under way with them and with a
 //! third, honest one. Only the sender's endpoint may suffer, no buffer is written outside its
-//! operation, every operation ends once, and the pools are whole afterwards.
+//! operation, every operation ends once, and the pools are whole afterwards. The worker serves a
+//! region that may be written and one that may not, and has one-sided operations under way too.
 
 #![no_main]
 
@@ -12,9 +13,12 @@ mod common;
 mod script;
 
 use bellwire_core::Error;
+use bellwire_core::memory::Arena;
 use bellwire_core::proto::{
-    Channel, Config, EndpointId, Fill, Filter, MessageId, Progress, RequestId, Worker,
+    Channel, Config, EndpointId, Fetched, Fill, Filter, MessageId, Progress, Remote, RequestId,
+    Signal, Worker,
 };
+use bellwire_core::region::{Atomic, Directory, Region, Rights};
 use bellwire_core::transport::{Event, GetError, Link};
 use buffer::{Buffer, to_vec};
 use common::Heap;
@@ -25,6 +29,10 @@ use script::{PAYLOAD_BYTES, Script, Scripted};
 const HONEST: Link = 2;
 const THRESHOLD: usize = 5000;
 const LENS: [usize; 12] = [0, 1, 8, 32, 40, 65, 1024, 1057, 2047, 2048, THRESHOLD, 6000];
+const REGION_BYTES: usize = 6000;
+
+static ARENA: Arena<4096> = Arena::new();
+static REGIONS: Directory = Directory::new(0);
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut input, mut rig) = (Unstructured::new(bytes), Rig::new());
@@ -57,6 +65,11 @@ struct Rig {
     pending: Vec<(RequestId, Buffer)>,
     returned: Vec<Buffer>,
     claimed: Vec<MessageId>,
+    /// The first may be revoked, and the second can only be read.
+    regions: [Option<Region>; 2],
+    memory: [Buffer; 2],
+    /// Their tickets, for frames to name.
+    tickets: [u64; 2],
 }
 
 impl Rig {
@@ -67,7 +80,29 @@ impl Rig {
         let mut worker = script.worker(heap.clone(), config);
         let peers = [0, 1, HONEST].map(|link| script.open(&mut worker, link));
         let (former, ids, pending, returned, claimed) = Default::default();
-        Self { worker, script, heap, peers, former, ids, pending, returned, claimed }
+        let memory = [(); 2].map(|()| Buffer::blank(REGION_BYTES));
+        let regions = [(0, Rights::all()), (1, Rights::READ)].map(|(it, rights)| {
+            // SAFETY: the memory outlasts the worker, which alone uses the regions.
+            unsafe { REGIONS.open(&&ARENA, memory[it].raw(), rights) }.unwrap()
+        });
+        let ticket =
+            |it: &Region| u64::from_le_bytes(it.key().to_bytes()[8..16].try_into().unwrap());
+        let (tickets, regions) = (regions.each_ref().map(ticket), regions.map(Some));
+        worker.serve(&REGIONS);
+        Self {
+            worker,
+            script,
+            heap,
+            peers,
+            former,
+            ids,
+            pending,
+            returned,
+            claimed,
+            regions,
+            memory,
+            tickets,
+        }
     }
 
     /// Starts an offer and a receive with each peer, and returns the honest one's.
@@ -131,6 +166,31 @@ impl Rig {
         self.enter(started.map(Some), buffer);
     }
 
+    /// Starts a one-sided operation. The peer is not there to check the key, so any will do.
+    fn access(&mut self, peer: EndpointId, way: u8, len: usize) {
+        let Some(region) = &self.regions[0] else { return };
+        let (remote, buffer, one) =
+            (Remote::new(peer, *region.key()), Buffer::blank(len), Atomic::add(1u64));
+        // SAFETY: as in `send`.
+        let (worker, bytes, room) =
+            unsafe { (&mut self.worker, buffer.to_send(), buffer.to_recv()) };
+        let started = match way % 9 {
+            0 => worker.put(&remote, 0, bytes),
+            1 => worker.put_signal(&remote, 0, bytes, Signal::Word(0, one)),
+            2 => worker.put_signal(&remote, 0, bytes, Signal::Event(0)),
+            3 => worker.get(&remote, 0, room),
+            4 => worker.atomic(&remote, 0, one),
+            5 => worker.fetch(&remote, 0, one).map(|fetched| match fetched {
+                Fetched::Later(id) => Some(id),
+                Fetched::Now(_) => panic!("a fetch ended with no answer"),
+            }),
+            6 => worker.fence(peer).map(|()| None),
+            7 => worker.flush(peer),
+            _ => worker.flush_all(),
+        };
+        self.enter(started, buffer);
+    }
+
     fn harvest(&mut self) {
         while let Some((id, completion)) = self.worker.next_completion() {
             let place = self.pending.iter().position(|it| it.0 == id).expect("ended twice");
@@ -152,12 +212,21 @@ impl Rig {
         let word = match input.arbitrary::<u8>()? {
             255 => input.arbitrary()?,
             choice @ ..128 => self.ids[usize::from(choice) % self.ids.len()].to_bits(),
+            254 => RequestId::NONE.to_bits(),
+            choice @ 192.. => self.tickets[usize::from(choice % 2)],
             choice => u64::from(choice % 4),
         };
         let mut payload = vec![0; number(input)? as usize % (PAYLOAD_BYTES + 1)];
-        // An offer is four words, and nothing else in a payload is looked at.
+        // No frame has more than four words of its payload looked at.
         for word in payload.chunks_mut(8).take(4) {
-            word[0] = input.arbitrary()?;
+            let value = match input.arbitrary::<u8>()? {
+                255 => RequestId::NONE.to_bits(),
+                254 => number(input)?,
+                // The operation and the width of an atomic.
+                choice @ 224.. => u64::from(choice % 8) | 4 << (8 + choice / 8 % 2),
+                choice => choice.into(),
+            };
+            word.copy_from_slice(&value.to_le_bytes()[..word.len()]);
         }
         let repeats = if input.arbitrary::<u8>()? == 77 { 300 } else { 1 };
         for _ in 0..repeats {
@@ -190,8 +259,8 @@ impl Rig {
     }
 
     fn step(&mut self, input: &mut Unstructured) -> Result<()> {
-        let (action, link) = (input.int_in_range(0..=23)?, input.int_in_range(0..=HONEST - 1)?);
-        if action >= 14 {
+        let (action, link) = (input.int_in_range(0..=31)?, input.int_in_range(0..=HONEST - 1)?);
+        if action >= 18 {
             return self.frame(link, input);
         }
         let (choice, peer) = (input.arbitrary::<u8>()?, self.peers[link as usize]);
@@ -208,8 +277,24 @@ impl Rig {
             4 => _ = self.claimed.pop().map(|message| self.recv_claimed(message, len)),
             5 => _ = self.claimed.pop().map(|message| self.worker.discard(message).unwrap()),
             6 => _ = self.take_active(choice % 2 == 0),
-            7 if self.ids.len() > 6 => {
-                self.worker.cancel(self.ids[6 + usize::from(choice) % (self.ids.len() - 6)]);
+            7 | 17 if self.ids.len() > 6 => {
+                let id = self.ids[6 + usize::from(choice / 2) % (self.ids.len() - 6)];
+                match (action, choice % 2) {
+                    (7, _) => _ = self.worker.cancel(id),
+                    (_, 0) => _ = self.worker.interrupt(id),
+                    _ => _ = self.worker.set_deadline(id, 0),
+                }
+            }
+            14 | 15 => self.access(peer, input.arbitrary()?, len),
+            16 if choice >= 240 => {
+                self.regions[0] = None;
+                self.memory[0].wipe();
+            }
+            16 => {
+                let buffer = Buffer::blank(len);
+                // SAFETY: as in `send`.
+                let started = self.worker.send_stream(peer, unsafe { buffer.to_send() });
+                self.enter(started, buffer);
             }
             8 => {
                 let results = [Ok(()), Err(GetError::Unavailable), Err(GetError::BadBuffer)];
@@ -268,5 +353,8 @@ impl Rig {
         drop(self.worker);
         assert_eq!(self.heap.live_chunks(), 0);
         assert!(self.returned.iter().all(|buffer| buffer.holds(&[])), "written out of turn");
+        let [open, read_only] = &self.memory;
+        let writable = if self.regions[0].is_some() { REGION_BYTES } else { 0 };
+        assert!(open.is_blank_from(writable) && read_only.holds(&[]), "written without the right");
     }
 }
