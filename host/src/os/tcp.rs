@@ -216,9 +216,9 @@ impl Stream {
         self.moved(unsafe { libc::recvmsg(self.raw(), &mut message(&mut pieces), 0) })
     }
 
-    /// Whether the other side has hung up, and left nothing to read.
-    pub(crate) fn has_ended(&self) -> bool {
-        !matches!(net::recv(self, &mut [0], RecvFlags::PEEK), Ok((1, _)) | Err(Errno::AGAIN))
+    /// Whether the connection stands, and has nothing to read.
+    pub(crate) fn is_quiet(&self) -> bool {
+        matches!(net::recv(self, &mut [0], RecvFlags::PEEK), Err(Errno::AGAIN))
     }
 
     fn queued(&self, request: libc::Ioctl) -> u64 {

@@ -165,7 +165,7 @@ impl Exchange {
         let stream = stream.unwatch();
         if let Err(refusal) = heard.and_then(|hello| self.take_call(door, &stream, hello, nonce)) {
             log::debug!("refused a connection: {refusal}");
-            self.linger(stream, Message::new(Kind::Refuse(refusal), &[]).to_bytes());
+            self.turn_away(stream, Message::new(Kind::Refuse(refusal), &[]).to_bytes());
         }
     }
 
@@ -212,8 +212,8 @@ impl Exchange {
         let Some(office) = self.offices.get_mut(&to.serial.get()) else { return };
         let earlier = office.by_peer.get(&from).copied();
         let link = match earlier.and_then(|link| office.lines.get(&link)).map(|line| &line.phase) {
-            // The caller has taken our own call instead.
-            _ if call.stream.as_ref().is_some_and(|stream| stream.has_ended()) => None,
+            // Only a bye can follow an unanswered hello, and a call that is over must not oust ours.
+            _ if call.stream.as_ref().is_some_and(|stream| !stream.is_quiet()) => None,
             Some(&Phase::Up { void_hellos, .. }) if hellos.get() <= void_hellos => None,
             Some(Phase::Dialling(dial)) if dial.greeted.is_some() && to < from => None,
             Some(Phase::Dialling(_)) => earlier.map(Ok),

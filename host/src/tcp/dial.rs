@@ -12,6 +12,7 @@ use zerocopy::FromZeros;
 use super::exchange::{Exchange, LineId, Watched, after};
 use super::handshake::{Ear, Kind, Message, Nonce};
 use super::office::{News, Phase};
+use super::wire::bye;
 use crate::address::WorkerId;
 use crate::os::{self, Stream};
 
@@ -33,6 +34,7 @@ pub(super) struct Dial {
     attempts: Vec<u64>,
     /// The one of them on which we have said hello.
     pub(super) greeted: Option<u64>,
+    was_crossed: bool,
     next_try_ns: u64,
     deadline_ns: u64,
     /// The most telling reason for which an attempt has failed.
@@ -61,6 +63,7 @@ impl Dial {
             untried: candidates.into(),
             attempts: Vec::new(),
             greeted: None,
+            was_crossed: false,
             next_try_ns: 0,
             deadline_ns: 0,
             refusal: Refusal::NoRoute,
@@ -153,11 +156,13 @@ impl Exchange {
         }
     }
 
-    /// Ends a call's attempts, and returns the one on which we have said hello.
-    pub(super) fn drop_attempts(&mut self, dial: &Dial) -> Option<Arc<Stream>> {
-        let greeted = dial.greeted.and_then(|token| self.attempts.remove(&token));
+    /// Ends a call's attempts. Once we have said hello, the peer may have made an endpoint, and would
+    /// take an end without a bye for our death.
+    pub(super) fn drop_attempts(&mut self, dial: &Dial) {
+        if let Some(greeted) = dial.greeted.and_then(|token| self.attempts.remove(&token)) {
+            self.take_leave(greeted.stream.unwatch(), bye());
+        }
         dial.attempts.iter().for_each(|token| _ = self.attempts.remove(token));
-        greeted.map(|attempt| attempt.stream.unwatch())
     }
 
     pub(super) fn hear_attempt(&mut self, token: u64) {
@@ -218,13 +223,15 @@ impl Exchange {
                     self.bring_up(line, attempt.stream.unwatch(), &answer.fields);
                 }
             }
-            // The peer's call should arrive first. If it has been given up, ours is needed again.
+            // The peer's call should arrive first. If it has been given up, ours is needed again:
+            // at once the first time, and then at a pace that a stuck call does not make a flood.
             (Kind::Crossed, true) if dial.peer.is_some() => {
                 let time_ns = after(HEAD_START);
                 (dial.greeted, dial.untried, dial.next_try_ns) = (None, [address].into(), time_ns);
                 dial.attempts.clear();
+                let was_crossed = std::mem::replace(&mut dial.was_crossed, true);
                 self.attempts.remove(&token);
-                self.remind(time_ns);
+                if was_crossed { self.remind(time_ns) } else { self.go_on(line) }
             }
             (Kind::Refuse(Refusal::Rejected), true) => {
                 self.fail_dial(line, Refusal::Rejected, answer.data);

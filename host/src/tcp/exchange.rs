@@ -9,14 +9,13 @@ use std::time::Duration;
 
 use bellwire_core::transport::Link;
 use bellwire_hal::Clock;
-use zerocopy::IntoBytes;
 
 use super::answer::{Caller, Door};
 use super::dial::Attempt;
 use super::handshake::Fields;
 use super::linger::Lingerer;
 use super::office::{News, Office, Phase};
-use super::wire::Control;
+use super::wire::bye;
 use crate::Settings;
 use crate::os::{Bell, Epoll, Interest, Monotonic, Stream};
 
@@ -184,14 +183,13 @@ impl Exchange {
 
     /// Ends a line. `last_words` are what its worker has left to write, if it has begun to.
     pub(super) fn hang_up(&mut self, (worker, link): LineId, last_words: Option<Vec<u8>>) {
-        let stream = match self.offices.get_mut(&worker).map(|office| office.hang_up(link)) {
-            Some(Phase::Up { stream, .. }) => Some(stream),
+        let last_words = last_words.unwrap_or_else(bye);
+        match self.offices.get_mut(&worker).map(|office| office.hang_up(link)) {
+            Some(Phase::Up { stream, .. }) if !last_words.is_empty() => {
+                self.take_leave(stream, last_words);
+            }
             Some(Phase::Dialling(dial)) => self.drop_attempts(&dial),
-            _ => None,
-        };
-        let last_words = last_words.unwrap_or_else(|| Control::Bye.prefix().as_bytes().into());
-        if let Some(stream) = stream.filter(|_| !last_words.is_empty()) {
-            self.linger(stream, last_words);
+            _ => {}
         }
     }
 }

@@ -16,6 +16,8 @@ pub(super) struct Lingerer {
     unwritten: Vec<u8>,
     since_ns: u64,
     deadline_ns: u64,
+    /// Whether it waits for as long as the other machine answers. A stranger is not waited for.
+    is_patient: bool,
 }
 
 impl Lingerer {
@@ -44,10 +46,20 @@ impl Lingerer {
 }
 
 impl Exchange {
-    pub(super) fn linger(&mut self, stream: Arc<Stream>, unwritten: Vec<u8>) {
+    /// Ends a connection with a peer, however long the peer takes to read `last_words`.
+    pub(super) fn take_leave(&mut self, stream: Arc<Stream>, last_words: Vec<u8>) {
+        self.linger(stream, last_words, true);
+    }
+
+    /// Ends a connection with a stranger.
+    pub(super) fn turn_away(&mut self, stream: Arc<Stream>, last_words: Vec<u8>) {
+        self.linger(stream, last_words, false);
+    }
+
+    fn linger(&mut self, stream: Arc<Stream>, unwritten: Vec<u8>, is_patient: bool) {
         let Ok(stream) = self.watch(stream) else { return };
         let (since_ns, deadline_ns) = (Monotonic.now_ns(), after(self.peer_timeout));
-        let mut lingerer = Lingerer { stream, unwritten, since_ns, deadline_ns };
+        let mut lingerer = Lingerer { stream, unwritten, since_ns, deadline_ns, is_patient };
         if lingerer.step() {
             self.lingerers.insert(lingerer.stream.token, lingerer);
             self.remind(since_ns + TICK_NS);
@@ -62,6 +74,11 @@ impl Exchange {
 
     /// No event tells of a confirmation, so it is looked for, at ever longer intervals.
     pub(super) fn time_lingerers(&mut self, now_ns: u64) {
+        for lingerer in self.lingerers.values_mut().filter(|it| it.deadline_ns <= now_ns) {
+            if lingerer.is_patient && !lingerer.stream.has_been_silent_for(self.peer_timeout) {
+                lingerer.deadline_ns = after(self.peer_timeout);
+            }
+        }
         self.lingerers.retain(|_, lingerer| now_ns < lingerer.deadline_ns && lingerer.step());
         let next = |it: &Lingerer| (2 * now_ns - it.since_ns).min(it.deadline_ns);
         self.lingerers.values().map(next).min().into_iter().for_each(|next| self.remind(next));

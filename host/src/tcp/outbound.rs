@@ -9,7 +9,7 @@ use bellwire_core::transport::{Gather, GetError};
 use bellwire_core::{View, Violation};
 use zerocopy::IntoBytes;
 
-use super::wire::{Control, FRAME_BYTES, MAX_FETCHES, PREFIX_BYTES, Prefix};
+use super::wire::{Control, FRAME_BYTES, MAX_FETCHES, PREFIX_BYTES, Prefix, bye};
 use crate::os::{Stop, Stream};
 
 /// Pages that no burst reaches are never touched.
@@ -228,6 +228,6 @@ impl Outbound {
         self.spoil(GetError::Unavailable);
         let (at, left) = self.piece.map_or((self.end, 0), |piece| (piece.at, piece.left));
         let (before, after) = (&self.bytes[self.start..at], &self.bytes[at..self.end]);
-        [before, &vec![0; left], after, Control::Bye.prefix().as_bytes()].concat()
+        [before, &vec![0; left], after, &bye()].concat()
     }
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Desk, Tcp};
+use super::office::Phase;
+use super::{Desk, Service, Tcp};
 use crate::links::Links;
 use crate::os::{Bell, Epoll};
 use crate::suite::{self, Fixture};
@@ -15,6 +16,7 @@ struct Node {
     address: Address,
     epoll: Arc<Epoll>,
     bell: Arc<Bell>,
+    service: Arc<Service>,
     _context: Context,
 }
 
@@ -29,6 +31,7 @@ impl Fixture for Sockets {
     type Address = Address;
 
     const IS_REAL_TIME: bool = true;
+    const MANY: usize = 2_000;
 
     fn new() -> Self {
         Self { nodes: Vec::new(), switch: net::is_wanted().then(net::Switch::enter) }
@@ -48,10 +51,24 @@ impl Fixture for Sockets {
         let (epoll, bell) = (Arc::new(Epoll::new().unwrap()), Arc::new(Bell::new().unwrap()));
         epoll.add(&bell.0, 0).unwrap();
         let links = Links::new(address.worker(), 1000);
-        let desk = Desk::open(shared.tcp.as_ref().unwrap(), &address, &bell, &links);
+        let service = Arc::clone(shared.tcp.as_ref().unwrap());
+        let desk = Desk::open(&service, &address, &bell, &links);
         let transport = Tcp::new(desk, Arc::clone(&epoll));
-        self.nodes.push(Node { address: address.clone(), epoll, bell, _context: context });
+        self.nodes.push(Node { address: address.clone(), epoll, bell, service, _context: context });
         (transport, address)
+    }
+
+    /// A handshake counts as work, so that a starved service thread is not taken for a quiet network.
+    fn drive(&mut self) -> bool {
+        let is_calling = self.nodes.iter().any(|node| {
+            let exchange = node.service.exchange();
+            let mut lines = exchange.offices.values().flat_map(|office| office.lines.values());
+            lines.any(|line| matches!(line.phase, Phase::Dialling(_)))
+        });
+        if is_calling {
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
+        is_calling
     }
 
     fn is_signalled(&mut self, address: &Address, _: &Tcp) -> bool {
@@ -65,4 +82,4 @@ impl Fixture for Sockets {
     }
 }
 
-suite::tests!(Sockets: frames, fetches, messages, peers);
+suite::tests!(Sockets: frames, fetches, messages, data, memory, peers, chaos);

@@ -61,6 +61,11 @@ pub(super) enum Control {
     Bye,
 }
 
+/// What every connection that is closed on purpose ends with, once a hello has gone over it.
+pub(super) fn bye() -> Vec<u8> {
+    Control::Bye.prefix().as_bytes().into()
+}
+
 impl Control {
     #[inline(always)]
     pub(super) fn is_control(header: Header) -> bool {

@@ -1,10 +1,11 @@
 //! Peers that are killed at seeded moments, with traffic going both ways.
 
-use bellwire::{Cause, Endpoint, Filter, Worker};
+use bellwire::{Cause, Endpoint, Filter, TransportKind, Worker};
 use rustix::process::Signal;
 
-use crate::common::{Scene, cause, drive, failure, on_each_transport, pattern};
+use crate::common::{Scene, cause, drive, failure, on, on_each_transport, pattern};
 use crate::death::{assert_echoes, echo};
+use crate::regions::restart_a_peer;
 use crate::system;
 
 const LONGEST: usize = 2_500_000;
@@ -112,4 +113,10 @@ fn no_survivor_of_20_kills_hangs_leaks_or_takes_wrong_bytes() {
 #[ignore = "takes half a minute; .ci/steps/25-network runs it"]
 fn no_survivor_of_1000_kills_hangs_leaks_or_takes_wrong_bytes() {
     on_each_transport(|scene| kill(scene, 1000));
+}
+
+#[test]
+#[ignore = "slow; .ci/steps/25-network runs it"]
+fn a_thousand_restarts_over_tcp_revive_no_key_or_handle() {
+    on(TransportKind::Tcp, |scene| scene.alone(|scene| restart_a_peer(scene, 1000)));
 }

@@ -183,50 +183,49 @@ fn an_importer_shares_the_memory_and_serves_it_until_the_revoke() {
     });
 }
 
+pub(crate) fn restart_a_peer(scene: &mut Scene, lives: u64) {
+    let (mut worker, mut old, mut resources) = (scene.worker(), Vec::new(), None);
+    for life in 0..lives {
+        let (peer, child) = scene.join(&mut worker, |scene, worker, parent| {
+            let (life, context) = (scene.parent().hear::<u64>(), context(scene));
+            let mut worker_of_region = context.worker().unwrap();
+            let memory = Memory::open(&context, KINDS[life as usize % 3], 8, Rights::all());
+            memory.region().write(0, &[life]).unwrap();
+            worker.send(parent, 1, worker_of_region.address().as_bytes()).unwrap();
+            worker.send(parent, 2, memory.region().key().as_bytes()).unwrap();
+            worker_of_region.probe(0).unwrap();
+        });
+        child.tell(life);
+        let address = bellwire::Address::from_bytes(&worker.recv_vec(1).unwrap().1).unwrap();
+        let key = Key::from_bytes(&worker.recv_vec(2).unwrap().1).unwrap();
+        let owner = worker.connect(&address).unwrap();
+        let (remote, add) = (worker.unpack(owner, &key).unwrap(), Atomic::add(1u64));
+        for (old_key, old_remote) in &old {
+            let stale = cause(worker.fetch(old_remote, 0, add));
+            assert!(matches!(stale, Cause::StaleHandle | Cause::PeerDied), "{stale:?}");
+            let revived = worker.unpack(owner, old_key).unwrap();
+            assert_eq!(cause(worker.fetch(&revived, 0, add)), Cause::StaleKey);
+        }
+        let mut word = [0u64];
+        worker.get(&remote, 0, &mut word).unwrap();
+        assert_eq!(word, [life]);
+        child.kill();
+        let ended = [(); 2].map(|()| failure(&mut worker).0);
+        assert!(ended.contains(&peer) && ended.contains(&owner));
+        // The first of all, and the latest.
+        old.truncate(1);
+        old.push((key, remote));
+        if life == 10 {
+            resources = Some(system::descriptors_and_segments());
+        }
+    }
+    let (now, then) = (system::descriptors_and_segments(), resources.unwrap());
+    assert!(now.0 < then.0 + 10 && now.1 < then.1 + 10, "{then:?}, and now {now:?}");
+}
+
 #[test]
 fn no_key_or_handle_of_a_restarted_peer_reaches_its_new_memory() {
-    on_each_transport(|scene| {
-        scene.alone(|scene| {
-            let (mut worker, mut old, mut resources) = (scene.worker(), Vec::new(), None);
-            for life in 0..scene.scaled(1000u64, 50) {
-                let (peer, child) = scene.join(&mut worker, |scene, worker, parent| {
-                    let (life, context) = (scene.parent().hear::<u64>(), context(scene));
-                    let mut worker_of_region = context.worker().unwrap();
-                    let memory = Memory::open(&context, KINDS[life as usize % 3], 8, Rights::all());
-                    memory.region().write(0, &[life]).unwrap();
-                    worker.send(parent, 1, worker_of_region.address().as_bytes()).unwrap();
-                    worker.send(parent, 2, memory.region().key().as_bytes()).unwrap();
-                    worker_of_region.probe(0).unwrap();
-                });
-                child.tell(life);
-                let address =
-                    bellwire::Address::from_bytes(&worker.recv_vec(1).unwrap().1).unwrap();
-                let key = Key::from_bytes(&worker.recv_vec(2).unwrap().1).unwrap();
-                let owner = worker.connect(&address).unwrap();
-                let (remote, add) = (worker.unpack(owner, &key).unwrap(), Atomic::add(1u64));
-                for (old_key, old_remote) in &old {
-                    let stale = cause(worker.fetch(old_remote, 0, add));
-                    assert!(matches!(stale, Cause::StaleHandle | Cause::PeerDied), "{stale:?}");
-                    let revived = worker.unpack(owner, old_key).unwrap();
-                    assert_eq!(cause(worker.fetch(&revived, 0, add)), Cause::StaleKey);
-                }
-                let mut word = [0u64];
-                worker.get(&remote, 0, &mut word).unwrap();
-                assert_eq!(word, [life]);
-                child.kill();
-                let ended = [(); 2].map(|()| failure(&mut worker).0);
-                assert!(ended.contains(&peer) && ended.contains(&owner));
-                // The first of all, and the latest.
-                old.truncate(1);
-                old.push((key, remote));
-                if life == 10 {
-                    resources = Some(system::descriptors_and_segments());
-                }
-            }
-            let (now, then) = (system::descriptors_and_segments(), resources.unwrap());
-            assert!(now.0 < then.0 + 10 && now.1 < then.1 + 10, "{then:?}, and now {now:?}");
-        });
-    });
+    on_each_transport(|scene| scene.alone(|scene| restart_a_peer(scene, scene.scaled(1000, 50))));
 }
 
 #[test]

@@ -94,6 +94,31 @@ fn sends_that_have_ended_outlive_an_exit_however_late_the_receiver_is() {
 }
 
 #[test]
+fn a_peer_that_reads_nothing_for_longer_than_the_timeout_still_hears_of_an_abort() {
+    on(TransportKind::Tcp, |scene| {
+        scene.set("peer_timeout", "2s");
+        let (mut worker, peer, child) = scene.pair(|scene, worker, parent| {
+            worker.recv::<u8>(0, &mut []).unwrap();
+            scene.parent().tell("away");
+            scene.parent().expect("aborted");
+            // This resets a socket that has been closed, and wipes its bye.
+            drop(worker.start_send(parent, 9, vec![0u8]));
+            assert_eq!(failure(worker), (parent, Cause::PeerClosed));
+        });
+        worker.send::<u8>(peer, 0, &[]).unwrap();
+        drive(&mut worker, |_| child.has_spoken());
+        child.expect("away");
+        let _sends: Vec<_> =
+            (0..500).map(|_| worker.start_send(peer, 1, vec![0u8; 4000])).collect();
+        linger(&mut worker, Duration::from_millis(100));
+        worker.abort(peer);
+        linger(&mut worker, Duration::from_millis(2200));
+        child.tell("aborted");
+        child.finish();
+    });
+}
+
+#[test]
 fn a_page_that_cannot_be_accessed_fails_both_sides_and_nothing_else() {
     const LEN: usize = 3 << 20;
     on(TransportKind::Tcp, |scene| {
@@ -227,6 +252,32 @@ fn a_handshake_shows_no_secret_and_cannot_be_replayed() {
         hello.copy_within(20..32, 8);
         stream.write_all(&hello).unwrap();
         assert_eq!(failure(&mut caller), (peer, Cause::Refused(Refusal::WrongKey)));
+    });
+}
+
+#[test]
+fn a_call_that_is_given_up_after_its_hello_says_bye() {
+    on_one_host(|scene| {
+        scene.set("net_devices", "127.0.0.1");
+        for way in ["crossed", "aborted", "dropped"] {
+            let context = Context::with_settings(scene.settings.clone()).unwrap();
+            // The call of the older worker stands.
+            let (mut older, mut caller) = (context.worker().unwrap(), context.worker().unwrap());
+            let relay = TcpListener::bind(ANY_PORT).unwrap();
+            let address = redirected(older.address(), relay.local_addr().unwrap().port());
+            let peer = caller.connect(&address).unwrap();
+            let mut stream = relay.accept().unwrap().0;
+            stream.write_all(&stranger(older.address().sockets().next().unwrap(), &[]).1).unwrap();
+            stream.read_exact(&mut [0; MESSAGE_BYTES]).unwrap();
+            match way {
+                "crossed" => _ = older.connect(caller.address()).unwrap(),
+                "aborted" => caller.abort(peer),
+                _ => drop(caller),
+            }
+            let mut bye = [0; 20];
+            bye[5] = 4;
+            assert_eq!(last_words(stream), bye, "{way}");
+        }
     });
 }
 
