@@ -14,7 +14,7 @@ use super::request::{Flags, Phase, Request, State, node};
 use super::wire::{Frame, MAX_NUMBER, Offer};
 use super::{Channel, EndpointId, Envelope, Platform, RequestId, SendBuffer, Worker};
 use crate::arbiter::Verdict;
-use crate::memory::{ChunkSource, OutOfMemory};
+use crate::memory::ChunkSource;
 use crate::transport::{Gather, Header, Link, Transport};
 use crate::view::gathered_len;
 use crate::{Error, View};
@@ -188,7 +188,7 @@ impl<P: Platform> Worker<P> {
         let element = self.messages.pools.copy(header.into())?;
         let envelope =
             Envelope { peer, tag, len: if state == State::Writing { 0 } else { buffer.len() } };
-        let (index, request) = self.requests.open_for(envelope, Flags::empty())?;
+        let (index, request) = self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
         (request.cursor, request.channel) = (Cursor::reading(buffer), channel);
         (request.staged, request.detail) = (element, header.len() as u32);
         let id = request.id(index);
@@ -226,11 +226,8 @@ impl<P: Platform> Worker<P> {
         if verdict == Verdict::Done {
             return;
         }
-        let reserved = self.arbiter.reserve(0, self.requests.table.len());
-        if reserved.and(self.arbiter.push(queue.of(link), index).map_err(|_| OutOfMemory)).is_err()
-        {
-            return self.fail(link, Error::OutOfMemory);
-        }
+        // Its queue was reserved with the endpoint, and its element with the request.
+        let _ = self.arbiter.push(queue.of(link), index);
         if let (Queue::Sends, Some(endpoint)) = (queue, self.endpoints.at(link)) {
             endpoint.is_clear = false;
         }

@@ -9,6 +9,7 @@ use core::mem;
 use super::buffer::Cursor;
 use super::matching::{Channel, Filter};
 use super::{EndpointId, Platform, RequestId, Worker};
+use crate::arbiter::Arbiter;
 use crate::array::Array;
 use crate::list::{List, NIL, Node};
 use crate::memory::{ChunkSource, OutOfMemory};
@@ -301,11 +302,12 @@ impl<S: ChunkSource> Requests<S> {
         self.table.at(self.free).is_some()
     }
 
-    /// Takes a free entry. The caller sets its state, and whatever that state uses.
+    /// Takes a free entry, which `arbiter` has room to queue. The caller sets its state, and
+    /// whatever that state uses.
     #[inline(always)]
-    pub(super) fn open(&mut self) -> Result<(u32, &mut Request), OutOfMemory> {
+    pub(super) fn open(&mut self, arbiter: &mut Arbiter<S>) -> Result<(u32, &mut Request), OutOfMemory> {
         if !self.has_free() {
-            self.grow()?;
+            self.grow(arbiter)?;
         }
         let index = self.free;
         let request = self.table.at_mut(index).ok_or(OutOfMemory)?;
@@ -318,10 +320,11 @@ impl<S: ChunkSource> Requests<S> {
     /// Takes a free entry for an exchange with a peer, with no buffer and nothing wrong so far.
     pub(super) fn open_for(
         &mut self,
+        arbiter: &mut Arbiter<S>,
         envelope: Envelope,
         flags: Flags,
     ) -> Result<(u32, &mut Request), OutOfMemory> {
-        let (index, request) = self.open()?;
+        let (index, request) = self.open(arbiter)?;
         request.set_envelope(envelope);
         (request.flags, request.result, request.detail) = (flags, Ok(()), 0);
         (request.cursor, request.channel) = (Cursor::default(), Channel::USER);
@@ -329,8 +332,9 @@ impl<S: ChunkSource> Requests<S> {
     }
 
     #[cold]
-    fn grow(&mut self) -> Result<(), OutOfMemory> {
+    fn grow(&mut self, arbiter: &mut Arbiter<S>) -> Result<(), OutOfMemory> {
         let len = self.table.len();
+        arbiter.reserve(0, len.saturating_add(16))?;
         self.table.reserve(len.saturating_add(16))?;
         self.table.iter_mut().skip(len).for_each(|request| request.generation = self.seed);
         (len..self.table.len()).rev().for_each(|index| self.recycle(index as u32));
@@ -528,7 +532,7 @@ impl<P: Platform> Worker<P> {
     /// [`Error::OutOfMemory`].
     pub fn start_custom(&mut self) -> Result<RequestId, Error> {
         let envelope = Envelope { peer: EndpointId::NONE, tag: 0, len: 0 };
-        let (index, request) = self.requests.open_for(envelope, Flags::empty())?;
+        let (index, request) = self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
         request.state = State::Custom;
         Ok(request.id(index))
     }

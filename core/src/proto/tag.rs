@@ -144,7 +144,7 @@ impl<P: Platform> Worker<P> {
 
     #[inline(always)]
     fn post(&mut self, filter: Filter, buffer: RecvBuffer) -> Result<RequestId, Error> {
-        let (index, request) = self.requests.open()?;
+        let (index, request) = self.requests.open(&mut self.arbiter)?;
         (request.tag, request.mask, request.peer) = (filter.tag, filter.mask, filter.peer);
         (request.channel, request.len, request.cursor) =
             (filter.channel, 0, Cursor::writing(buffer));
@@ -172,7 +172,7 @@ impl<P: Platform> Worker<P> {
     pub fn start_probe(&mut self, filter: Filter) -> Result<RequestId, Error> {
         let found = self.probe(filter)?;
         let wanted = Envelope { peer: filter.peer, tag: filter.tag, len: 0 };
-        let (index, request) = self.requests.open_for(found.unwrap_or(wanted), Flags::STOPPED)?;
+        let (index, request) = self.requests.open_for(&mut self.arbiter, found.unwrap_or(wanted), Flags::STOPPED)?;
         (request.mask, request.channel) = (filter.mask, filter.channel);
         request.cursor.let_go();
         let id = request.id(index);
@@ -234,7 +234,7 @@ impl<P: Platform> Worker<P> {
         match offer {
             None if missing == 0 || is_cut => {}
             None => endpoint.assembly = Assembly::Skip(missing),
-            Some(offer) => match self.requests.open_for(envelope, Flags::DETACHED) {
+            Some(offer) => match self.requests.open_for(&mut self.arbiter, envelope, Flags::DETACHED) {
                 Ok((index, request)) => {
                     request.result = result;
                     self.accept_offer(index, offer);
@@ -266,7 +266,7 @@ impl<P: Platform> Worker<P> {
     /// Starts a receive of a stored message.
     fn recv_stored(&mut self, stored: u32, buffer: RecvBuffer) -> Result<RequestId, Error> {
         let message = self.messages.table.at(stored).ok_or(Error::StaleHandle)?;
-        let (index, request) = self.requests.open()?;
+        let (index, request) = self.requests.open(&mut self.arbiter)?;
         let (peer, offer) = (message.envelope.peer, message.offer);
         let (is_whole, is_cut) = (message.is_whole(), message.is_cut);
         request.cursor = Cursor::writing(buffer);

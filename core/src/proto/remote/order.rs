@@ -93,7 +93,7 @@ impl<P: Platform> Worker<P> {
             return lost.map(|()| None);
         }
         let envelope = Envelope { peer: EndpointId::NONE, tag: 0, len: 0 };
-        let opened = self.requests.open_for(envelope, Flags::empty());
+        let opened = self.requests.open_for(&mut self.arbiter, envelope, Flags::empty());
         let (index, parent) = opened.inspect_err(|_| self.remotes.lost = lost.err())?;
         // It counts itself, so that it cannot end before all its children have started.
         (parent.state, parent.result, parent.detail) = (State::Gathering, lost, 1);
