@@ -112,6 +112,17 @@ fn an_atomic_is_measured_in_the_sizes_that_it_has() {
 }
 
 #[test]
+fn a_stream_is_measured_in_any_size_but_0() {
+    for transport in ["--transport=shm", "--transport=tcp"] {
+        let arguments = [transport, "--test=stream_lat", "--size=0,3,8,1m", "--seconds=0.002"];
+        let rows = rows(&arguments, &[]);
+        assert_eq!(rows.iter().map(|row| &row["size"]).collect::<Vec<_>>(), [3, 8, 1 << 20]);
+    }
+    let output = finish(start(&["--test=stream_lat", "--size=0"], &[]));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("needs a size above 0"));
+}
+
+#[test]
 fn values_are_read_as_people_type_them() {
     let arguments = [
         "--test=TAG_LAT",

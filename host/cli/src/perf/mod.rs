@@ -18,7 +18,7 @@ use clap::builder::ArgPredicate;
 use self::one_sided::{FetchAdds, GetStream, Gets, Message, PutPingPong, PutStream};
 use self::pair::{Link, Pair, Workload};
 use self::report::{Report, Row};
-use self::workloads::{ActiveCalls, ActiveStream, PingPong, TagStream};
+use self::workloads::{ActiveCalls, ActiveStream, PingPong, StreamPingPong, TagStream};
 
 const MAX_SIZE: ByteSize = ByteSize(1 << 30);
 const MAX_SECONDS: f64 = 3600.0;
@@ -80,6 +80,8 @@ enum Test {
     GetBw,
     /// One fetch-and-add at a time, in the sizes 4 and 8 only
     FaddLat,
+    /// Bytes of a stream, there and back
+    StreamLat,
 }
 
 impl Test {
@@ -88,7 +90,11 @@ impl Test {
     }
 
     fn takes(self, size: usize) -> bool {
-        self != Self::FaddLat || matches!(size, 4 | 8)
+        match self {
+            Self::FaddLat => matches!(size, 4 | 8),
+            Self::StreamLat => size != 0,
+            _ => true,
+        }
     }
 }
 
@@ -118,11 +124,8 @@ pub(crate) fn lead(options: &Options) -> Result<()> {
     let sizes = if options.size.is_empty() { &DEFAULT_SIZES[..] } else { &options.size };
     let mut cases = Vec::new();
     for &test in &options.test {
-        ensure!(
-            sizes.iter().any(|&size| test.takes(size)),
-            "{} needs the size 4 or 8",
-            test.name()
-        );
+        let needed = if test == Test::FaddLat { "the size 4 or 8" } else { "a size above 0" };
+        ensure!(sizes.iter().any(|&size| test.takes(size)), "{} needs {needed}", test.name());
         cases.extend(sizes.iter().filter(|&&size| test.takes(size)).map(|&size| (test, size)));
     }
     let mut pair = match (options.listen, options.connect, options.transport) {
@@ -210,6 +213,7 @@ fn run_with<M: Message>(
             latency_of(FetchAdds::<u32>::new, pair, size, latency_seconds)?
         }
         Test::FaddLat => latency_of(FetchAdds::<u64>::new, pair, size, latency_seconds)?,
+        Test::StreamLat => pair.measure_latency(&mut StreamPingPong::new(size), latency_seconds)?,
         _ => pair.measure_latency(&mut PingPong::new(size), latency_seconds)?,
     };
     Ok(Row {

@@ -23,7 +23,7 @@ pub(super) struct Report<'a> {
 }
 
 fn table_line([test, size, median, p99, rate, bandwidth]: [&str; 6]) -> String {
-    format!("{test:<9}{size:>9}{median:>14}{p99:>12}{rate:>12}{bandwidth:>10}")
+    format!("{test:<10}{size:>9}{median:>14}{p99:>12}{rate:>12}{bandwidth:>10}")
 }
 
 impl<'a> Report<'a> {

@@ -3,7 +3,7 @@
 use std::mem;
 
 use anyhow::{Result, bail, ensure};
-use bellwire::{RecvRequest, Request, View, Worker};
+use bellwire::{Fill, RecvRequest, Request, View, Worker};
 
 use super::pair::{Link, Workload};
 use super::stamp;
@@ -303,5 +303,40 @@ impl Workload for ActiveStream {
             .flatten()
             .chain([&mut self.reply])
             .try_for_each(|slot| slot.reclaim(&mut link.worker))
+    }
+}
+
+/// `stream_lat`.
+pub(super) struct StreamPingPong {
+    incoming: Vec<u8>,
+    outgoing: Vec<u8>,
+}
+
+impl StreamPingPong {
+    pub(super) fn new(size: usize) -> Self {
+        Self { incoming: vec![0xa5; size], outgoing: vec![0xa5; size] }
+    }
+}
+
+impl Workload for StreamPingPong {
+    fn messages(&self) -> usize {
+        2
+    }
+
+    fn step(&mut self, link: &mut Link, step: u64, thorough: bool) -> Result<()> {
+        for (serial, is_ours) in [(2 * step, link.is_leader), (2 * step + 1, !link.is_leader)] {
+            if is_ours {
+                stamp::write(&mut self.outgoing, serial, thorough);
+                link.worker.send_stream(link.peer, &self.outgoing)?;
+            } else {
+                link.worker.recv_stream(link.peer, &mut self.incoming, Fill::All)?;
+                stamp::check(View::new(&self.incoming), serial, thorough)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, _: &mut Link, _: u64) -> Result<()> {
+        Ok(())
     }
 }
