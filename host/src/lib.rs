@@ -53,6 +53,7 @@ mod listener;
 mod monitor;
 mod orphans;
 mod os;
+mod patience;
 mod payload;
 mod region;
 pub mod registration;

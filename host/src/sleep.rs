@@ -1,27 +1,25 @@
 //! Waiting: spin briefly, then sleep on the worker's descriptor.
 
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
+use std::{io, mem};
 
 use bellwire_hal::Clock;
 
 use crate::Worker;
 use crate::duties::Caller;
 use crate::os::{self, Alarm, Bell, Epoll, Monotonic, Origin};
+use crate::patience::Patience;
 
 /// How many polls share one look at the clock.
 const POLLS_PER_LOOK: u32 = 128;
 /// After this long without work, a wait lets other threads have the core.
 const YIELD_AFTER_NS: u64 = 20_000;
-/// A yield that takes longer than this has let one run.
+/// A thread that has the core for longer than this is more than a passer-by.
 const CROWDED_YIELD_NS: u64 = 10_000;
-/// For how long waits then go straight to sleep. It doubles each time that they find the core
-/// crowded again.
-const CROWDED_NS: std::ops::RangeInclusive<u64> = 100_000..=100_000_000;
 /// How long a wait for something that wakes nobody sleeps at a time.
 const NAP_NS: std::ops::RangeInclusive<u64> = 20_000..=1_000_000;
 
@@ -56,9 +54,9 @@ pub(crate) struct Sleeper {
     pub(crate) descriptor: Arc<Epoll>,
     waker: Waker,
     alarm: Alarm,
-    pub(crate) spin_ns: u64,
-    crowded_until_ns: u64,
-    crowded_ns: u64,
+    pub(crate) patience: Patience,
+    /// How often the thread had lost its core at the last slow yield.
+    preemptions: u64,
 }
 
 impl Sleeper {
@@ -71,9 +69,8 @@ impl Sleeper {
             descriptor: Arc::new(descriptor),
             waker,
             alarm,
-            spin_ns: spin.as_nanos() as u64,
-            crowded_until_ns: 0,
-            crowded_ns: 0,
+            patience: Patience::new(spin.as_nanos() as u64),
+            preemptions: 0,
         })
     }
 
@@ -83,17 +80,17 @@ impl Sleeper {
 
     /// Returns whether a wait that has had no work for `idle_ns` should sleep now.
     fn is_time_to_sleep(&mut self, now_ns: u64, idle_ns: u64) -> bool {
-        if idle_ns >= self.spin_ns || now_ns < self.crowded_until_ns {
+        if !self.patience.lasts(now_ns, idle_ns) {
             return true;
         }
         if idle_ns >= YIELD_AFTER_NS {
             std::thread::yield_now();
             let after_ns = Monotonic.now_ns();
-            if after_ns - now_ns > CROWDED_YIELD_NS {
-                let is_again = now_ns - self.crowded_until_ns < self.crowded_ns.max(1_000_000);
-                let period_ns = if is_again { self.crowded_ns * 2 } else { 0 };
-                self.crowded_ns = period_ns.clamp(*CROWDED_NS.start(), *CROWDED_NS.end());
-                self.crowded_until_ns = after_ns + self.crowded_ns;
+            // A hypervisor's pause makes a yield slow too, but a sleep would then help nobody.
+            if after_ns - now_ns > CROWDED_YIELD_NS
+                && mem::replace(&mut self.preemptions, os::preemptions()) != self.preemptions
+            {
+                self.patience.was_crowded(now_ns, after_ns);
             }
         }
         false
@@ -265,6 +262,7 @@ impl Worker {
             let nap_ns =
                 wait.is_watching.then(|| (idle_ns / 8).clamp(*NAP_NS.start(), *NAP_NS.end()));
             os::wait_readable(&*self, left_ns.into_iter().chain(nap_ns).min());
+            self.sleeper.patience.woke(Monotonic.now_ns());
         }
         true
     }

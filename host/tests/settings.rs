@@ -65,7 +65,7 @@ fn a_listing_says_what_each_setting_is() {
     assert_eq!(spin.variable, "BELLWIRE_SPIN");
     assert_eq!(spin.value, "200us");
     assert_eq!(spin.valid, "a time from 0 to 1h");
-    assert_eq!(spin.description, "How long a blocking call polls before it sleeps.");
+    assert!(spin.description.starts_with("How long a blocking call polls before it sleeps."));
 }
 
 #[test]

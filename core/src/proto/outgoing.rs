@@ -188,7 +188,8 @@ impl<P: Platform> Worker<P> {
         let element = self.messages.pools.copy(header.into())?;
         let envelope =
             Envelope { peer, tag, len: if state == State::Writing { 0 } else { buffer.len() } };
-        let (index, request) = self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
+        let (index, request) =
+            self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
         (request.cursor, request.channel) = (Cursor::reading(buffer), channel);
         (request.staged, request.detail) = (element, header.len() as u32);
         let id = request.id(index);

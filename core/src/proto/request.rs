@@ -305,7 +305,10 @@ impl<S: ChunkSource> Requests<S> {
     /// Takes a free entry, which `arbiter` has room to queue. The caller sets its state, and
     /// whatever that state uses.
     #[inline(always)]
-    pub(super) fn open(&mut self, arbiter: &mut Arbiter<S>) -> Result<(u32, &mut Request), OutOfMemory> {
+    pub(super) fn open(
+        &mut self,
+        arbiter: &mut Arbiter<S>,
+    ) -> Result<(u32, &mut Request), OutOfMemory> {
         if !self.has_free() {
             self.grow(arbiter)?;
         }
@@ -532,7 +535,8 @@ impl<P: Platform> Worker<P> {
     /// [`Error::OutOfMemory`].
     pub fn start_custom(&mut self) -> Result<RequestId, Error> {
         let envelope = Envelope { peer: EndpointId::NONE, tag: 0, len: 0 };
-        let (index, request) = self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
+        let (index, request) =
+            self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
         request.state = State::Custom;
         Ok(request.id(index))
     }

@@ -93,7 +93,8 @@ impl<P: Platform> Worker<P> {
             self.endpoints.check(peer)?;
         }
         let flags = if fill == Fill::All { Flags::WAITS_FOR_ALL } else { Flags::empty() };
-        let (index, request) = self.requests.open_for(&mut self.arbiter, Envelope { peer, tag: 0, len: 0 }, flags)?;
+        let (index, request) =
+            self.requests.open_for(&mut self.arbiter, Envelope { peer, tag: 0, len: 0 }, flags)?;
         (request.cursor, request.channel, request.mask) =
             (Cursor::writing(buffer), Channel::STREAM, 0);
         let id = request.id(index);

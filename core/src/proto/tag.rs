@@ -172,7 +172,8 @@ impl<P: Platform> Worker<P> {
     pub fn start_probe(&mut self, filter: Filter) -> Result<RequestId, Error> {
         let found = self.probe(filter)?;
         let wanted = Envelope { peer: filter.peer, tag: filter.tag, len: 0 };
-        let (index, request) = self.requests.open_for(&mut self.arbiter, found.unwrap_or(wanted), Flags::STOPPED)?;
+        let (index, request) =
+            self.requests.open_for(&mut self.arbiter, found.unwrap_or(wanted), Flags::STOPPED)?;
         (request.mask, request.channel) = (filter.mask, filter.channel);
         request.cursor.let_go();
         let id = request.id(index);
@@ -234,13 +235,15 @@ impl<P: Platform> Worker<P> {
         match offer {
             None if missing == 0 || is_cut => {}
             None => endpoint.assembly = Assembly::Skip(missing),
-            Some(offer) => match self.requests.open_for(&mut self.arbiter, envelope, Flags::DETACHED) {
-                Ok((index, request)) => {
-                    request.result = result;
-                    self.accept_offer(index, offer);
+            Some(offer) => {
+                match self.requests.open_for(&mut self.arbiter, envelope, Flags::DETACHED) {
+                    Ok((index, request)) => {
+                        request.result = result;
+                        self.accept_offer(index, offer);
+                    }
+                    Err(error) => self.fail(envelope.peer.index(), error.into()),
                 }
-                Err(error) => self.fail(envelope.peer.index(), error.into()),
-            },
+            }
         }
     }
 

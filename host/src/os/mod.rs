@@ -15,7 +15,7 @@ pub(crate) use maps::private_mappings;
 pub(crate) use memory::{Mapping, Pages, create_segment, discard, page_bytes};
 pub(crate) use network::{Interface, interfaces, machine};
 pub(crate) use process::{
-    barrier, descriptor_limit, open_pidfd, read_process, register_for_barriers, spawn,
+    barrier, descriptor_limit, open_pidfd, preemptions, read_process, register_for_barriers, spawn,
     write_process,
 };
 pub(crate) use signal::{Alarm, Bell, Epoll, Interest, Monotonic, Vigil, has_ended, wait_readable};

@@ -28,6 +28,15 @@ pub(crate) fn spawn(
     thread
 }
 
+/// How often this thread has given its core to another while it could have run.
+pub(crate) fn preemptions() -> u64 {
+    let mut usage = MaybeUninit::zeroed();
+    // SAFETY: the pointer is to room for a `rusage`.
+    unsafe { libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr()) };
+    // SAFETY: it holds only integers, which were zeroed.
+    unsafe { usage.assume_init() }.ru_nivcsw as u64
+}
+
 /// A descriptor that becomes readable when this process ends.
 pub(crate) fn open_pidfd() -> io::Result<OwnedFd> {
     Ok(process::pidfd_open(process::getpid(), PidfdFlags::empty())?)

@@ -121,7 +121,7 @@ settings! {
         /// The total of unreceived bytes past which a waiting worker grants no extra credit.
         unexpected_limit: usize = 256 * MIB, Size(0..=usize::MAX);
 
-        /// How long a blocking call polls before it sleeps.
+        /// How long a blocking call polls before it sleeps. A busy worker may poll 33 times as long.
         spin: Duration = Duration::from_micros(200), Time(Duration::ZERO..=HOUR);
 
         /// How many peers one worker may have at once.

@@ -112,7 +112,7 @@ impl SharedWorker {
             turns: Mutex::default(),
             bell: Arc::new(bell),
             descriptor,
-            spin: Duration::from_nanos(worker.sleeper.spin_ns),
+            spin: Duration::from_nanos(worker.sleeper.patience.spin_ns),
             address: worker.address().clone(),
             state: Mutex::new(State { worker, is_armed: false }),
         };

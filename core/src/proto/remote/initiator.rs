@@ -126,7 +126,8 @@ impl<P: Platform> Worker<P> {
         let peer = job.remote.peer;
         self.endpoints.check(peer)?;
         let envelope = Envelope { peer, tag: 0, len: cursor.capacity() };
-        let (index, request) = self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
+        let (index, request) =
+            self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
         request.cursor = cursor;
         let id = request.id(index);
         let reserved = self.remotes.jobs.reserve(self.requests.table.len());

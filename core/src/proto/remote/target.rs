@@ -111,7 +111,8 @@ impl<P: Platform> Worker<P> {
         let endpoint = self.endpoints.find(peer).filter(|it| it.traffic.answers < MAX_QUESTIONS);
         let traffic = &mut endpoint.ok_or(Violation::NoCredit)?.traffic;
         let envelope = Envelope { peer, tag: 0, len: 0 };
-        let (index, reply) = self.requests.open_for(&mut self.arbiter, envelope, Flags::DETACHED)?;
+        let (index, reply) =
+            self.requests.open_for(&mut self.arbiter, envelope, Flags::DETACHED)?;
         (reply.partner, traffic.answers) = (asker, traffic.answers.wrapping_add(1));
         fill(reply);
         self.bind(peer.index(), index, state);
