@@ -24,7 +24,7 @@ fn it_lists_each_transport_with_its_limits() {
     for transport in ["loopback", "shm", "tcp"] {
         let lines = section(&[], transport);
         assert_eq!(lines[0], format!("{transport}: usable"));
-        assert!(lines.contains(&"sent before the receive up to 16KiB".into()), "{lines:?}");
+        assert!(lines.contains(&"sent before the receive up to 64KiB".into()), "{lines:?}");
         assert!(lines.iter().any(|line| line.starts_with("longer messages ")), "{lines:?}");
     }
 }

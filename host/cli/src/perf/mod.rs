@@ -11,7 +11,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use bellwire::{ByteSize, TransportKind};
+use bellwire::{ByteSize, Cause, Error, TransportKind};
 use clap::ValueEnum;
 use clap::builder::ArgPredicate;
 
@@ -148,7 +148,11 @@ pub(crate) fn lead(options: &Options) -> Result<()> {
 }
 
 pub(crate) fn follow() -> Result<()> {
-    serve(Pair::follow()?)
+    // A leader that stops early says why itself.
+    let is_closed = |error: &anyhow::Error| {
+        error.downcast_ref().and_then(Error::cause) == Some(Cause::PeerClosed)
+    };
+    serve(Pair::follow()?).or_else(|error| if is_closed(&error) { Ok(()) } else { Err(error) })
 }
 
 /// Runs the cases that the leader names.
