@@ -131,6 +131,10 @@ unsafe impl Transport for Backend {
         either!(self, is_holding(link))
     }
 
+    fn eager_bytes(&self, link: Link) -> usize {
+        either!(self, eager_bytes(link))
+    }
+
     fn glance(&mut self) -> Glance<'_> {
         either!(self, glance())
     }

@@ -309,8 +309,10 @@ impl<P: Platform> Worker<P> {
         let request = self.requests.at(index)?;
         let (len, header_len) = (request.len, request.header().len());
         let whole_len = header_len.saturating_add(len);
+        let most = endpoint.payload_bytes as usize;
         let is_eager = match request.state {
-            State::Active => whole_len <= endpoint.payload_bytes as usize,
+            State::Active => whole_len <= most,
+            State::Tagged if len > most && len > self.transport.eager_bytes(link) => false,
             // Without byte credit, a send that holds up others is offered instead. A lone one waits,
             // since its caller may be unable to receive until it has ended.
             State::Tagged if len <= self.threshold => {
@@ -320,7 +322,6 @@ impl<P: Platform> Worker<P> {
             _ => false,
         };
         let credit = endpoint.credit.less(if is_eager { whole_len } else { header_len })?;
-        let most = endpoint.payload_bytes as usize;
         let sent =
             if is_eager { self.send_eager(link, index, most) } else { self.offer(link, index) };
         match sent? {

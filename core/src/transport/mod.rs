@@ -170,6 +170,14 @@ pub unsafe trait Transport {
         false
     }
 
+    /// The longest tagged message that is better sent in frames than [exposed](Self::expose), by the
+    /// link's costs. The worker's own threshold still holds, and what fits one frame is never asked about.
+    #[inline]
+    fn eager_bytes(&self, link: Link) -> usize {
+        let _ = link;
+        usize::MAX
+    }
+
     /// Does a bounded amount of work. `None` means that there was none to do.
     fn poll(&mut self) -> Option<Event<'_>>;
 
