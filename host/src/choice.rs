@@ -1,21 +1,33 @@
 //! Which transports a context may use, and what it does when the fastest does not lead to a peer.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bellwire_core::transport::Link;
 
 use crate::address::Doorway;
+use crate::verbs::Fabric;
 use crate::{Address, Error, Result, Settings, TransportKind};
 
 #[derive(Debug)]
 pub(crate) struct Policy {
     pub(crate) settings: Settings,
+    /// The RDMA ports, or why there are none.
+    pub(crate) fabric: Result<Arc<Fabric>, String>,
     has_fallen: AtomicBool,
 }
 
 impl Policy {
-    pub(crate) fn new(settings: Settings) -> Self {
-        Self { settings, has_fallen: AtomicBool::new(false) }
+    /// A lack of RDMA is an error only if the settings name a device, or leave nothing in its place.
+    pub(crate) fn new(settings: Settings) -> Result<Self> {
+        let allows = |kind| settings.transports.contains(kind);
+        let is_needed = !allows(TransportKind::Tcp) || !settings.rdma_devices.is_empty();
+        let fabric = match allows(TransportKind::Verbs).then(|| Fabric::open(&settings)) {
+            None => Err(Self::left_out(TransportKind::Verbs)),
+            Some(Err(Error::Unsupported { why, .. })) if !is_needed => Err(why),
+            Some(opened) => Ok(Arc::new(opened?)),
+        };
+        Ok(Self { settings, fabric, has_fallen: AtomicBool::new(false) })
     }
 
     pub(crate) fn left_out(kind: TransportKind) -> String {

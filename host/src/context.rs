@@ -56,18 +56,20 @@ impl Context {
     /// # Errors
     ///
     /// If a setting is out of range or names a device that is not there, or the system refuses a
-    /// socket or a thread.
+    /// socket or a thread. [`Error::Unsupported`] if the settings insist on RDMA, and there is none.
     pub fn with_settings(settings: Settings) -> Result<Self> {
         settings.validate()?;
         os::watch_for_forks().map_err(Error::system("register a fork handler"))?;
         let id = u64::from_ne_bytes(os::random().map_err(Error::system("draw random bytes"))?);
-        let policy = Arc::new(Policy::new(settings));
+        let policy = Arc::new(Policy::new(settings)?);
         let settings = &policy.settings;
         // Shared memory starts first, since it starts faster while the process has one thread.
         let start = || shm::Service::start(id, settings.shm_dir.clone()).map(Arc::new);
         let shm = policy.allows(TransportKind::Shm).then(start).transpose()?;
-        let start = || tcp::Service::start(id, settings).map(Arc::new);
-        let tcp = policy.allows(TransportKind::Tcp).then(start).transpose()?;
+        // RDMA links are set up over sockets.
+        let has_rdma = policy.fabric.is_ok();
+        let start = || tcp::Service::start(id, settings, has_rdma).map(Arc::new);
+        let tcp = (has_rdma || policy.allows(TransportKind::Tcp)).then(start).transpose()?;
         let machine = if tcp.is_some() { os::machine() } else { 0 };
         let shared = Shared { id, machine, workers: AtomicU32::new(0), policy, shm, tcp };
         Ok(Self(Arc::new(Native::new(shared))))

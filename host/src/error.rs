@@ -32,6 +32,15 @@ pub enum Error {
     /// The address is sound, but nothing leads there.
     #[error("cannot reach the peer: {0}")]
     Unreachable(String),
+    /// The settings insist on a transport that this build or this machine lacks.
+    #[error("{transport} is unsupported: {why}")]
+    #[non_exhaustive]
+    Unsupported {
+        /// The transport.
+        transport: crate::TransportKind,
+        /// What is missing.
+        why: String,
+    },
     /// A listener's program has turned the call away, with this private data.
     #[error("the listener rejected the connection")]
     Rejected(Vec<u8>),

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use bellwire_core::transport::Transport;
+
 use crate::choice::Policy;
 use crate::{BulkPath, ByteSize, Endpoint, Result, TransportKind, Worker};
 
@@ -14,20 +16,37 @@ pub struct Explanation {
     pub transport: TransportKind,
     /// The other end of a TCP connection, once that stands.
     pub remote: Option<SocketAddr>,
+    /// The RDMA ports in use. The first carries all messages, and long ones are spread over all.
+    pub ports: Vec<String>,
     /// The longest tagged message that is sent before its receive is posted.
     pub eager_bytes: usize,
     /// How a longer one is moved.
     pub bulk_path: BulkPath,
+    /// The size from which that uses all the ports, if there are several.
+    pub stripe_bytes: Option<usize>,
     /// Each other transport, and why it is not used.
     pub passed_over: Vec<(TransportKind, String)>,
+}
+
+/// A link's way over an RDMA fabric.
+#[derive(Debug, Default)]
+pub(crate) struct Route {
+    pub(crate) ports: Vec<String>,
+    pub(crate) stripe_bytes: Option<usize>,
 }
 
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.transport)?;
         self.remote.iter().try_for_each(|remote| write!(f, " to {remote}"))?;
+        if !self.ports.is_empty() {
+            write!(f, " through {}", self.ports.join(" and "))?;
+        }
         write!(f, "\n  up to {}: sent before the receive", ByteSize(self.eager_bytes))?;
         write!(f, "\n  longer: {}", self.bulk_path)?;
+        if let Some(bytes) = self.stripe_bytes {
+            write!(f, "\n  from {}: through both ports at once", ByteSize(bytes))?;
+        }
         self.passed_over.iter().try_for_each(|(kind, why)| write!(f, "\n  not {kind}: {why}"))
     }
 }
@@ -48,21 +67,31 @@ impl Worker {
     pub fn explain(&self, peer: Endpoint) -> Result<Explanation> {
         let (link, transports) = (self.link(peer)?, self.engine.transport());
         let transport = transports.kind_of(link);
+        let route = transports.tcp().ok().filter(|tcp| tcp.has(link)).map(|tcp| tcp.route(link));
         let why_not = |kind| match kind {
             _ if !transports.policy.allows(kind) => Policy::left_out(kind),
             TransportKind::Loopback => "the peer is another worker".into(),
-            TransportKind::Shm if transport == TransportKind::Tcp => {
+            TransportKind::Shm if route.is_some() => {
                 transports.why_not_shm(link).unwrap_or("a listener or the peer chose TCP").into()
             }
+            TransportKind::Verbs => match (&transports.policy.fabric, &route) {
+                (Err(why), _) => why.clone(),
+                (_, Some(Err(why))) => (*why).into(),
+                _ => format!("{transport} is faster"),
+            },
             _ => format!("{transport} is faster"),
         };
         let others = TransportKind::ALL.iter().filter(|&&kind| kind != transport);
+        let passed_over = others.map(|&kind| (kind, why_not(kind))).collect();
+        let Route { ports, stripe_bytes } = route.and_then(Result::ok).unwrap_or_default();
         Ok(Explanation {
             transport,
             remote: transports.tcp().ok().and_then(|tcp| tcp.remote(link)),
-            eager_bytes: transports.policy.settings.rendezvous_threshold,
+            ports,
+            eager_bytes: transports.policy.settings.eager_bytes().min(transports.eager_bytes(link)),
             bulk_path: self.bulk_path(peer)?,
-            passed_over: others.map(|&kind| (kind, why_not(kind))).collect(),
+            stripe_bytes,
+            passed_over,
         })
     }
 }

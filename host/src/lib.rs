@@ -72,6 +72,8 @@ mod suite;
 mod tag;
 mod tcp;
 mod transports;
+#[cfg_attr(not(feature = "verbs"), path = "verbs/absent.rs")]
+mod verbs;
 mod worker;
 
 pub use active::Active;

@@ -31,6 +31,8 @@ pub enum BulkPath {
     Ring,
     /// Through a socket, from the sender's buffer straight into the receiver's.
     Socket,
+    /// The receiver's RDMA device reads the sender's buffer, and neither CPU copies it.
+    Rdma,
 }
 
 impl fmt::Display for BulkPath {
@@ -40,6 +42,7 @@ impl fmt::Display for BulkPath {
             Self::CrossMemory => "one copy, shared by both sides",
             Self::Ring => "two copies, through shared memory",
             Self::Socket => "through the socket, straight into place",
+            Self::Rdma => "read in place by the device",
         })
     }
 }
@@ -66,6 +69,7 @@ impl Worker {
         let (link, transports) = (self.link(peer)?, self.engine.transport());
         Ok(match (transports.kind_of(link), transports.shm()) {
             (TransportKind::Loopback, _) => BulkPath::Loopback,
+            (TransportKind::Verbs, _) => BulkPath::Rdma,
             (TransportKind::Tcp, _) => BulkPath::Socket,
             (_, Some(shm)) if shm.can_get(link) => BulkPath::CrossMemory,
             _ => BulkPath::Ring,
@@ -114,7 +118,7 @@ fn facts(
         _ => geometry.payload_bytes as usize,
     };
     let mut facts = vec![
-        ("sent before the receive", format!("up to {}", ByteSize(settings.rendezvous_threshold))),
+        ("sent before the receive", format!("up to {}", ByteSize(settings.eager_bytes()))),
         ("active message in place", format!("up to {}", ByteSize(payload_bytes))),
         (
             "credit of a peer",
@@ -145,6 +149,15 @@ fn facts(
                 if os::barrier() { "none" } else { "two, since membarrier is denied" }.into(),
             ),
         ]),
+        TransportKind::Verbs => {
+            facts.retain(|&(name, _)| name == "credit of a peer");
+            facts.extend([
+                ("reaches", "workers on the fabric that shm does not reach, and listeners".into()),
+                ("longer messages", BulkPath::Rdma.to_string()),
+            ]);
+            let fabric = worker.and_then(|it| it.engine.transport().policy.fabric.as_ref().ok());
+            facts.extend(fabric.into_iter().flat_map(|fabric| fabric.facts()));
+        }
         TransportKind::Tcp => {
             let sockets = worker.into_iter().flat_map(|worker| worker.address().sockets());
             let ips: Vec<_> = sockets.map(|socket| socket.ip().to_string()).collect();

@@ -13,13 +13,14 @@ use bellwire_core::View;
 use bellwire_core::proto::Platform;
 use bellwire_core::transport::shm::Shm;
 use bellwire_core::transport::{
-    Event, Full, Gather, GetError, Glance, Header, Key, Link, Loopback, Transport,
+    Access, AccessError, Event, Full, Gather, GetError, Glance, Header, Key, Link, Loopback,
+    Transport,
 };
 
 use crate::choice::Policy;
 use crate::os::{self, Monotonic, Native, Pages};
 use crate::shm::Port;
-use crate::tcp::Tcp;
+use crate::verbs::Network;
 use crate::{Address, Cause, Error, Result, TransportKind};
 
 #[derive(Debug)]
@@ -54,7 +55,8 @@ pub(crate) struct Transports {
     /// The count at which, besides, no other transport but the loopback is in use.
     polls_shm_at: u64,
     shm: Native<Option<Shm<Port, Pages>>>,
-    tcp: Native<Option<Box<Tcp>>>,
+    /// Sockets, and the queue pairs that take over from them.
+    tcp: Native<Option<Box<Network>>>,
     loopback: Loopback<Pages>,
     /// The turn of the transport that had the last event.
     turn: u8,
@@ -83,7 +85,7 @@ impl Transports {
         address: Address,
         policy: Arc<Policy>,
         shm: Option<Shm<Port, Pages>>,
-        tcp: Option<Tcp>,
+        tcp: Option<Network>,
     ) -> Self {
         Self {
             sends_on_shm_at: NEVER,
@@ -106,7 +108,7 @@ impl Transports {
         self.shm.as_ref()
     }
 
-    pub(crate) fn tcp(&self) -> Result<&Tcp> {
+    pub(crate) fn tcp(&self) -> Result<&Network> {
         if self.is_inherited() {
             return Err(Cause::Forked.into());
         }
@@ -125,7 +127,9 @@ impl Transports {
     pub(crate) fn kind_of(&self, link: Link) -> TransportKind {
         match &*self.tcp {
             _ if link == LOOPBACK => TransportKind::Loopback,
-            Some(tcp) if tcp.has(link) => TransportKind::Tcp,
+            Some(tcp) if tcp.has(link) => {
+                tcp.route(link).map_or(TransportKind::Tcp, |_| TransportKind::Verbs)
+            }
             _ => TransportKind::Shm,
         }
     }
@@ -175,7 +179,7 @@ impl Transports {
     fn settle(&mut self) {
         let stirs = os::stirs_with_reasons();
         if self.shm.is_some() && !self.is_inherited() {
-            let is_alone = !self.tcp.as_deref().is_some_and(Tcp::is_in_use);
+            let is_alone = !self.tcp.as_deref().is_some_and(|tcp| tcp.is_in_use());
             (self.sends_on_shm_at, self.polls_shm_at) =
                 (stirs, if is_alone { stirs } else { NEVER });
         }
@@ -262,6 +266,11 @@ unsafe impl Transport for Transports {
         on_link!(self.is_holding(link) else true)
     }
 
+    #[inline]
+    fn eager_bytes(&self, link: Link) -> usize {
+        self.tcp.as_ref().map_or(usize::MAX, |tcp| tcp.eager_bytes(link))
+    }
+
     #[inline(always)]
     fn take_run(&mut self, take: impl FnMut(Header, View<'_>) -> bool) {
         // Only shared memory gives a frame at a glance.
@@ -297,13 +306,32 @@ unsafe impl Transport for Transports {
     fn arm(&mut self) -> bool {
         !self.is_inherited()
             && self.loopback.arm()
-            && self.tcp.as_deref_mut().is_none_or(Tcp::arm)
+            && self.tcp.as_deref_mut().is_none_or(|tcp| tcp.arm())
             && self.shm.as_mut().is_none_or(Shm::arm)
     }
 
     fn tick(&mut self, now_ns: u64) {
         if !self.is_inherited() {
             self.shm.iter_mut().for_each(|shm| shm.tick(now_ns));
+            self.tcp.iter_mut().for_each(|tcp| tcp.tick(now_ns));
+        }
+    }
+
+    fn deadline_ns(&self) -> Option<u64> {
+        self.tcp.as_ref()?.deadline_ns()
+    }
+
+    unsafe fn access(
+        &mut self,
+        link: Link,
+        key: Key,
+        address: u64,
+        access: Access,
+        token: u32,
+    ) -> Result<(), AccessError> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            on_link!(self.access(link, key, address, access, token) else Err(AccessError::Unavailable))
         }
     }
 

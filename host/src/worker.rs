@@ -18,6 +18,7 @@ use crate::shm::Port;
 use crate::sleep::Sleeper;
 use crate::tcp::{Desk, Tcp};
 use crate::transports::{Destination, Engine, LOOPBACK, Transports};
+use crate::verbs::Network;
 use crate::{Address, Cause, Endpoint, Error, PeerId, Result, os, region};
 
 /// How many events one call to `progress` handles.
@@ -56,12 +57,15 @@ impl Worker {
             .as_ref()
             .map(|service| Port::open(service, settings, &address, bell, &links, pages.clone()));
         let tcp = context.tcp.as_ref().map(|service| {
-            Tcp::new(Desk::open(service, &address, bell, &links), Arc::clone(&sleeper.descriptor))
+            let epoll = &sleeper.descriptor;
+            let tcp = Tcp::new(Desk::open(service, &address, bell, &links), Arc::clone(epoll));
+            Network::new(tcp, context.policy.fabric.as_ref().ok(), epoll, bell)
         });
         let policy = Arc::clone(&context.policy);
-        let transports = Transports::new(pages.clone(), address, policy, shm.transpose()?, tcp);
+        let transports =
+            Transports::new(pages.clone(), address, policy, shm.transpose()?, tcp.transpose()?);
         let mut config = Config::default();
-        config.rendezvous_threshold = settings.rendezvous_threshold;
+        config.rendezvous_threshold = settings.eager_bytes();
         config.credit_messages = settings.credit_messages;
         config.credit_bytes = settings.credit_bytes;
         config.unexpected_limit = settings.unexpected_limit;
@@ -90,8 +94,8 @@ impl Worker {
     }
 
     /// The endpoint that leads to `address`, which may be our own. It does not wait for the peer,
-    /// and sends can start at once. It takes the first of the loopback, shared memory and TCP that
-    /// leads there; [`explain`](Self::explain) tells which.
+    /// and sends can start at once. It takes the first of the loopback, shared memory, RDMA and TCP
+    /// that leads there; [`explain`](Self::explain) tells which.
     ///
     /// Two workers have one connection, whichever of them asks and however often. The one that did
     /// not ask finds its endpoint in the [`Envelope`](crate::Envelope) of a message.

@@ -44,6 +44,16 @@ fn unusual() -> Settings {
         .connect_timeout(Duration::from_millis(101))
         .peer_timeout(Duration::from_secs(2))
         .listener_key_file("/run/key")
+        .rdma_devices(["mlx5_1:2", "rxe0"])
+        .rdma_lanes(1)
+        .rdma_receives(129)
+        .rdma_gid_index(3)
+        .rdma_traffic_class(106)
+        .rdma_service_level(15)
+        .rdma_pkey(0x8001)
+        .rdma_mtu(1024)
+        .rdma_timeout(Duration::from_micros(67_109))
+        .rdma_retries(0)
 }
 
 #[test]
@@ -114,13 +124,17 @@ fn switches_lists_and_keys_read_in_any_usual_spelling() {
         assert_eq!(with("shm_cross_memory", on), Ok(default().shm_cross_memory(true)));
         assert_eq!(with(" SHM-Cross-Memory ", off), Ok(default().shm_cross_memory(false)));
     }
-    for text in ["ALL", "shm,self,tcp", " TCP Loopback , SHM,"] {
+    for text in ["ALL", "shm,self,verbs,tcp", " TCP Loopback , SHM,Verbs"] {
         assert_eq!(with("transports", text), Ok(default()), "{text:?}");
     }
     assert_eq!(with("transports", "self"), Ok(default().transports([TransportKind::Loopback])));
     assert_eq!(with("tcp_ports", " 7000 - 7001"), Ok(default().tcp_ports(7000..=7001)));
     assert_eq!(with("tcp_ports", "7000"), Ok(default().tcp_ports(7000..=7000)));
     assert_eq!(with("net_devices", "lo, [::1]\r"), Ok(default().net_devices(["lo", "::1"])));
+    for text in ["0x8001", "0X8001", "32769"] {
+        assert_eq!(with("rdma_pkey", text), Ok(default().rdma_pkey(0x8001)));
+    }
+    assert_eq!(with("rdma_gid_index", "Auto"), Ok(default()));
     for &kind in TransportKind::ALL {
         assert_eq!(kind.to_string().parse(), Ok(kind));
     }
@@ -130,6 +144,8 @@ fn switches_lists_and_keys_read_in_any_usual_spelling() {
 fn a_bad_value_is_named_with_what_is_valid() {
     for (key, value, cause, valid) in [
         ("spin", "50", "needs one of the units", "from 0 to 1h"),
+        ("rdma_mtu", "1500", "not a power of two", "from 256 to 4096"),
+        ("rdma_pkey", "0x8000", "names no partition", "from 0x1 to 0xffff"),
         ("spin", "61min", "too large", "from 0 to 1h"),
         ("shm_idle_time", "0", "too small", "from 1us to 1h"),
         ("rendezvous_threshold", "65537", "too large", "from 0 to 64KiB"),

@@ -18,6 +18,7 @@ pub use self::open::{Allocated, Registered};
 pub(crate) use self::segment::Borrowed;
 use crate::os::Native;
 use crate::os::fork::PerProcess;
+use crate::verbs::Pinned;
 use crate::{Atomic, Cause, Path, Plain, Result, View, Word};
 
 #[cfg(doctest)]
@@ -49,6 +50,7 @@ pub struct Region(Native<Open>);
 struct Open {
     /// First, so that it closes before its memory goes.
     served: engine::Region,
+    _pinned: Option<Pinned>,
     key: Key,
     atomic_path: Path,
     _memory: Option<Box<dyn Send + Sync>>,

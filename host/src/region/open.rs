@@ -272,10 +272,15 @@ impl Context {
         let mut served =
             unsafe { directory.open_while(&Pages::default(), bytes, access.rights, is_open) }
                 .map_err(Cause::from)?;
+        // A device would not see that the owner of imported memory has revoked it.
+        let fabric = self.shared()?.policy.fabric.as_ref().ok().filter(|_| is_open.is_none());
+        // SAFETY: the region keeps the result, and drops it before its memory.
+        let _pinned =
+            fabric.map_or(Ok(None), |fabric| unsafe { fabric.pin(&mut served, bytes) })?;
         if atomic_path == Path::Progress {
             served.serve_atomics();
         }
         let key = Key::new(*served.key(), voucher);
-        Ok(Region(Native::new(Open { served, key, atomic_path, _memory: None })))
+        Ok(Region(Native::new(Open { served, _pinned, key, atomic_path, _memory: None })))
     }
 }

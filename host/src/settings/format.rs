@@ -40,6 +40,29 @@ fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
 }
 
+/// A value of another kind, or `auto`.
+pub(super) struct Auto<F>(pub(super) F);
+
+impl<F: Format> Format for Auto<F> {
+    type Value = Option<F::Value>;
+
+    fn parse(&self, text: &str) -> Result<Self::Value, ParseError> {
+        (!text.eq_ignore_ascii_case("auto")).then(|| self.0.parse(text)).transpose()
+    }
+
+    fn print(&self, value: &Self::Value) -> String {
+        value.as_ref().map_or("auto".into(), |value| self.0.print(value))
+    }
+
+    fn check(&self, value: &Self::Value) -> Result<(), ParseError> {
+        value.iter().try_for_each(|value| self.0.check(value))
+    }
+
+    fn valid(&self) -> String {
+        format!("auto, or {}", self.0.valid())
+    }
+}
+
 pub(super) struct Size(pub(super) RangeInclusive<usize>);
 
 impl Format for Size {

@@ -1,6 +1,7 @@
 //! Settings from text and back to text: by key, from the environment, and as a listing.
 
 mod error;
+mod fabric;
 mod format;
 mod table;
 mod transports;

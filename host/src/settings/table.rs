@@ -6,8 +6,11 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bellwire_core::proto::MAX_EAGER_BYTES;
+
+use super::fabric::{Partition, RdmaPorts};
 use super::format::{
-    Addresses, Count, Devices, Format, OptionalPath, Ports, Size, Switch, Time, Transports,
+    Addresses, Auto, Count, Devices, Format, OptionalPath, Ports, Size, Switch, Time, Transports,
 };
 use super::{ParseError, TransportKind, TransportSet};
 
@@ -106,11 +109,13 @@ settings! {
         transports: TransportSet = TransportSet::all(), Transports,
             |kinds: impl IntoIterator<Item = TransportKind>| kinds.into_iter().collect();
 
-        /// Whether a peer on this machine may be reached by TCP when shared memory fails.
+        /// Whether a slower path may be taken when shared memory or RDMA fails.
         fallback: bool = true, Switch;
 
-        /// A tagged message of more bytes than this waits at the sender for its receive.
-        rendezvous_threshold: usize = 64 * KIB, Size(0..=64 * KIB);
+        /// A tagged message of more bytes than this waits at the sender for its receive. Auto is
+        /// 64 KiB, or less where an RDMA link's costs favour that.
+        rendezvous_threshold: Option<usize> = None, Auto(Size(0..=MAX_EAGER_BYTES)),
+            |bytes: usize| Some(bytes);
 
         /// How many messages one peer may leave unreceived before its sends wait.
         credit_messages: u32 = 16384, Count::any(256..=1 << 24);
@@ -174,5 +179,46 @@ settings! {
         /// A file with a key that listeners and their clients must share.
         listener_key_file: Option<PathBuf> = None, OptionalPath,
             |file: impl Into<PathBuf>| Some(file.into());
+
+        /// The RDMA devices or ports to use, in the order in which they pair with a peer's.
+        rdma_devices: Vec<String> = Vec::new(), RdmaPorts,
+            |names: impl IntoIterator<Item = impl Into<String>>| {
+                names.into_iter().map(Into::into).collect()
+            };
+
+        /// Over how many RDMA ports a large message is spread.
+        rdma_lanes: u32 = 2, Count::any(1..=2);
+
+        /// How many frames a worker's shared receive queue holds. Each pins about 10 KiB.
+        rdma_receives: u32 = 512, Count::any(128..=1 << 16);
+
+        /// The entry of a port's GID table that is its address. Auto prefers RoCE v2 over IPv4.
+        rdma_gid_index: Option<u32> = None, Auto(Count::any(0..=255)), |index: u32| Some(index);
+
+        /// The traffic class of RDMA packets. On RoCE v2 it is four times their DSCP.
+        rdma_traffic_class: u32 = 0, Count::any(0..=255);
+
+        /// The service level of RDMA packets.
+        rdma_service_level: u32 = 0, Count::any(0..=15);
+
+        /// The partition key. Auto takes the first of which the port is a full member.
+        rdma_pkey: Option<u32> = None, Auto(Partition), |key: u16| Some(key.into());
+
+        /// The most bytes in an RDMA packet. Auto takes the smaller of the two ports' own.
+        rdma_mtu: Option<u32> = None, Auto(Count::power_of_two(256..=4096)),
+            |bytes: u32| Some(bytes);
+
+        /// How long an RDMA device waits for an acknowledgement. It may take twice as long.
+        rdma_timeout: Duration = Duration::from_secs(1), Time(Duration::from_micros(8)..=HOUR);
+
+        /// How often an RDMA device sends a packet again before it gives the peer up.
+        rdma_retries: u32 = 7, Count::any(0..=7);
+    }
+}
+
+impl Settings {
+    /// The rendezvous threshold, unless a link lowers it.
+    pub(crate) fn eager_bytes(&self) -> usize {
+        self.rendezvous_threshold.unwrap_or(MAX_EAGER_BYTES)
     }
 }

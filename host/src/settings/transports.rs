@@ -13,13 +13,15 @@ pub enum TransportKind {
     Loopback,
     /// Through shared memory, between threads and processes of one machine: `shm`.
     Shm,
+    /// Over InfiniBand or RoCE, in a build with the `verbs` feature: `verbs`.
+    Verbs,
     /// Over TCP, to any machine or container: `tcp`.
     Tcp,
 }
 
 impl TransportKind {
     /// Every kind, the fastest first.
-    pub const ALL: &[Self] = &[Self::Loopback, Self::Shm, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::Loopback, Self::Shm, Self::Verbs, Self::Tcp];
 
     /// Its name in settings and on the command line.
     #[must_use]
@@ -27,6 +29,7 @@ impl TransportKind {
         match self {
             Self::Loopback => "loopback",
             Self::Shm => "shm",
+            Self::Verbs => "verbs",
             Self::Tcp => "tcp",
         }
     }

@@ -236,6 +236,7 @@ impl Exchange {
         let mut welcome = Message::new(Kind::Welcome, data);
         (welcome.fields.from, welcome.fields.hellos) =
             (office.address.worker(), office.hellos.into());
+        welcome.fields.has_rdma = self.has_rdma.into();
         let stream = call.answer(welcome);
         stream.map(|stream| self.bring_up((worker, link), stream, &call.hello.fields)).is_some()
     }

@@ -199,6 +199,7 @@ impl Exchange {
         }
         let mut hello = Message::new(Kind::Hello, &dial.data);
         (hello.fields.from, hello.fields.to) = (from, to);
+        hello.fields.has_rdma = self.has_rdma.into();
         (hello.fields.hellos, hello.fields.nonce) = (hellos.into(), attempt.nonce);
         if attempt.stream.tune(self.peer_timeout).is_err()
             || !hello.signed(&dial.key, challenge.fields.nonce).send(&attempt.stream)

@@ -67,6 +67,7 @@ pub(super) type LineId = (u32, Link);
 #[derive(Debug)]
 pub(super) struct Exchange {
     pub(super) context: u64,
+    pub(super) has_rdma: bool,
     pub(super) offices: HashMap<u32, Office>,
     pub(super) doors: HashMap<u64, Door>,
     pub(super) callers: BTreeMap<u64, Caller>,
@@ -88,11 +89,12 @@ pub(super) fn after(time: Duration) -> u64 {
 }
 
 impl Exchange {
-    pub(super) fn new(context: u64, settings: &Settings) -> io::Result<Self> {
+    pub(super) fn new(context: u64, settings: &Settings, has_rdma: bool) -> io::Result<Self> {
         let (epoll, bell) = (Arc::new(Epoll::new()?), Bell::new()?);
         epoll.add(&bell.0, BELL)?;
         Ok(Self {
             context,
+            has_rdma,
             offices: HashMap::new(),
             doors: HashMap::new(),
             callers: BTreeMap::new(),
@@ -169,7 +171,7 @@ impl Exchange {
         let Some(office) = self.offices.get_mut(&worker) else { return };
         let (is_remote, void_hellos) = (!stream.is_local(), theirs.hellos.get());
         office.links.set_peer(link, theirs.from);
-        office.report(News::Up(link, Arc::clone(&stream)));
+        office.report(News::Up(link, Arc::clone(&stream), theirs.has_rdma != 0));
         if let Phase::Dialling(dial) =
             office.enter(link, Phase::Up { stream, is_remote, void_hellos })
         {

@@ -51,7 +51,9 @@ const KINDS: [Kind; 10] = [
 pub(super) struct Fields {
     magic: [u8; 3],
     version: u8,
-    kind: U16,
+    kind: u8,
+    /// Not zero in the hello or the welcome of a worker that will offer queue pairs.
+    pub(super) has_rdma: u8,
     data_len: U16,
     pub(super) from: WorkerId,
     pub(super) to: WorkerId,
@@ -78,7 +80,7 @@ impl Message {
         let fields = Fields {
             magic: MAGIC,
             version: VERSION,
-            kind: U16::new(number as u16),
+            kind: number as u8,
             data_len: U16::new(data.len() as u16),
             ..Fields::new_zeroed()
         };
@@ -126,7 +128,7 @@ impl Message {
             return Ok(Err(size_of::<Fields>() - bytes.len()));
         };
         let len = usize::from(fields.data_len.get());
-        let kind = KINDS.get(usize::from(fields.kind.get())).filter(|_| len <= MAX_DATA_BYTES);
+        let kind = KINDS.get(usize::from(fields.kind)).filter(|_| len <= MAX_DATA_BYTES);
         let kind = *kind.ok_or(Refusal::BadHandshake)?;
         Ok(match data.get(..len) {
             Some(data) => Ok(Self { kind, fields, data: data.to_vec() }),

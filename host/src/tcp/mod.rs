@@ -30,3 +30,5 @@ pub(crate) use handshake::MAX_DATA_BYTES;
 pub(crate) use service::Service;
 pub(crate) use transport::Tcp;
 pub(crate) use wire::PAYLOAD_BYTES;
+#[cfg(feature = "verbs")]
+pub(crate) use wire::{ASIDE, is_aside};

@@ -16,8 +16,8 @@ use crate::os::{self, Bell, Stream};
 
 #[derive(Debug)]
 pub(super) enum News {
-    /// A handshake has ended, whichever side began it.
-    Up(Link, Arc<Stream>),
+    /// A handshake has ended, whichever side began it. The flag says that the peer has RDMA.
+    Up(Link, Arc<Stream>, bool),
     /// A call of ours has failed.
     Down(Link, Cause),
     /// Somebody is waiting at one of the worker's listeners.
@@ -100,7 +100,7 @@ impl Office {
             self.by_peer.remove(&peer);
         }
         self.news
-            .retain(|news| !matches!(*news, News::Up(it, _) | News::Down(it, _) if it == link));
+            .retain(|news| !matches!(*news, News::Up(it, ..) | News::Down(it, _) if it == link));
         self.enter(link, Phase::Down)
     }
 

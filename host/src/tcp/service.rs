@@ -31,11 +31,11 @@ pub(crate) struct Service {
 }
 
 impl Service {
-    pub(crate) fn start(context: u64, settings: &Settings) -> Result<Self> {
+    pub(crate) fn start(context: u64, settings: &Settings, has_rdma: bool) -> Result<Self> {
         let network = Network::survey(settings)?;
         let (acceptors, advertised) = network.listen(settings)?;
         let start = || {
-            let mut exchange = Exchange::new(context, settings)?;
+            let mut exchange = Exchange::new(context, settings, has_rdma)?;
             for acceptor in acceptors {
                 exchange.add_door(acceptor, None)?;
             }

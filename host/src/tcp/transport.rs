@@ -1,6 +1,6 @@
 //! A worker's connections, as a transport.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::mem;
 use std::net::SocketAddr;
 use std::ptr::NonNull;
@@ -51,6 +51,10 @@ pub(crate) struct Tcp {
     /// The open ones. A lone one is read without asking the epoll set first.
     open: Vec<Link>,
     events: VecDeque<Event<'static>>,
+    /// The open ones whose peers have RDMA.
+    rdma_peers: HashSet<Link>,
+    /// Those that are not released when they end, since queue pairs still have their numbers.
+    kept: HashSet<Link>,
     /// The link whose bytes are being parsed.
     parsing: Option<Link>,
     /// Links with something to write.
@@ -76,6 +80,8 @@ impl Tcp {
             links: 0,
             open: Vec::new(),
             events: VecDeque::new(),
+            rdma_peers: HashSet::new(),
+            kept: HashSet::new(),
             parsing: None,
             due: VecDeque::new(),
             ready: Vec::new(),
@@ -130,7 +136,7 @@ impl Tcp {
         is_resting
     }
 
-    fn has_work(&self) -> bool {
+    pub(crate) fn has_work(&self) -> bool {
         !(self.events.is_empty() && self.due.is_empty() && self.ready.is_empty())
             || self.parsing.is_some()
             || self.desk.has_news()
@@ -165,7 +171,8 @@ impl Tcp {
                 self.adopt(link);
                 self.fail(link, cause);
             }
-            Some(News::Up(link, stream)) => {
+            Some(News::Up(link, stream, has_rdma)) => {
+                self.rdma_peers.extend(has_rdma.then_some(link));
                 self.adopt(link);
                 self.slots[link as usize] = Slot::Open(Box::new(Connection::new(stream)));
                 let mut limits = Limits::new(PAYLOAD_BYTES as u32);
@@ -209,9 +216,10 @@ impl Tcp {
             last_words = Some(if says_bye { outbound.into_last_words() } else { Vec::new() });
             *slot = Slot::Ended { is_holding, _inbound: Some(Box::new(inbound)) };
             self.open.retain(|&open| open != link);
+            self.rdma_peers.remove(&link);
         }
         self.desk.hang_up(link, last_words);
-        self.events.push_back(Event::Released(link));
+        self.events.extend((!self.kept.contains(&link)).then_some(Event::Released(link)));
     }
 
     #[inline]
@@ -313,6 +321,32 @@ impl Tcp {
     }
 }
 
+/// What RDMA needs of the sockets beside its queue pairs.
+#[cfg(feature = "verbs")]
+impl Tcp {
+    /// How many have not been released.
+    pub(crate) fn links(&self) -> usize {
+        self.links
+    }
+
+    /// `None` unless the link is open.
+    pub(crate) fn peer_has_rdma(&self, link: Link) -> Option<bool> {
+        matches!(self.slots.get(link as usize)?, Slot::Open(_))
+            .then(|| self.rdma_peers.contains(&link))
+    }
+
+    /// Holds an open link's release back until [`let_go`](Self::let_go).
+    pub(crate) fn keep(&mut self, link: Link) {
+        self.kept.insert(link);
+    }
+
+    pub(crate) fn let_go(&mut self, link: Link) {
+        if self.kept.remove(&link) && self.peer_has_rdma(link).is_none() {
+            self.events.push_back(Event::Released(link));
+        }
+    }
+}
+
 // SAFETY: a frame lies in a connection's inbound buffer, which only a poll reads into or frees. A
 // get is reported when its connection has done with its buffer or has ended, and only `Inbound` writes its
 // buffer. `withdraw` and `end` make a connection forget every view of an exposed buffer.
@@ -349,6 +383,7 @@ unsafe impl Transport for Tcp {
     }
 
     fn close(&mut self, link: Link) -> bool {
+        self.events.retain(|event| !matches!(*event, Event::Failed(it, _) if it == link));
         self.end(link, true);
         true
     }

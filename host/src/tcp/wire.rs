@@ -42,6 +42,13 @@ const FETCH: u8 = 1;
 const PIECE: u8 = 2;
 const SEAL: u8 = 3;
 const BYE: u8 = 4;
+/// The low bytes of a frame with which two workers set RDMA up. It is passed on like the engine's.
+pub(crate) const ASIDE: u64 = 0x80 << 8;
+
+#[inline(always)]
+pub(crate) fn is_aside(header: Header) -> bool {
+    header[0] as u16 == ASIDE as u16
+}
 
 /// What a seal says about its fetch, by number: that more will come, or how it has ended.
 const SEALS: [Option<Result<(), GetError>>; 4] =
@@ -69,7 +76,7 @@ pub(super) fn bye() -> Vec<u8> {
 impl Control {
     #[inline(always)]
     pub(super) fn is_control(header: Header) -> bool {
-        header[0] as u8 == 0
+        header[0] as u8 == 0 && !is_aside(header)
     }
 
     pub(super) fn prefix(self) -> Prefix {

@@ -32,7 +32,8 @@ fn one_worker_uses_the_loopback_shared_memory_and_tcp_at_once() {
             assert!(senders[0] != senders[1] && senders[1] != senders[2]);
         }
         let paths = [itself, near, far].map(|peer| worker.explain(peer).unwrap());
-        assert_eq!(paths.each_ref().map(|path| path.transport), TransportKind::ALL);
+        let kinds = [TransportKind::Loopback, TransportKind::Shm, TransportKind::Tcp];
+        assert_eq!(paths.each_ref().map(|path| path.transport), kinds);
         assert!(paths[1].to_string().contains("not tcp: shm is faster"), "{}", paths[1]);
         assert_eq!((paths[2].bulk_path, paths[2].eager_bytes), (BulkPath::Socket, 64 << 10));
         assert!(paths[2].to_string().starts_with("tcp to 127.0.0.1:"), "{}", paths[2]);
