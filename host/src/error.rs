@@ -47,6 +47,9 @@ pub enum Error {
     /// A call to a listener, or its answer, was given this many bytes of private data.
     #[error("private data of {0} bytes is over the limit of {max}", max = Listener::MAX_DATA_BYTES)]
     DataTooLong(usize),
+    /// The launcher that started this process cannot be reached, or has refused something.
+    #[error("the job's launcher: {0}")]
+    Launch(String),
     /// A setting is misspelt or out of range.
     #[error(transparent)]
     Settings(#[from] SettingsError),

@@ -48,6 +48,8 @@ pub mod datatype;
 mod duties;
 mod error;
 mod explain;
+#[cfg_attr(not(test), expect(dead_code))]
+mod launch;
 mod links;
 mod listener;
 mod monitor;

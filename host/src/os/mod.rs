@@ -19,7 +19,7 @@ pub(crate) use process::{
     write_process,
 };
 pub(crate) use signal::{Alarm, Bell, Epoll, Interest, Monotonic, Vigil, has_ended, wait_readable};
-pub(crate) use socket::{Listener, Received, Socket, SocketName};
+pub(crate) use socket::{Listener, Received, Socket, SocketName, inherited_socket};
 pub(crate) use tcp::{Acceptor, Stop, Stream};
 pub(crate) use userfault::Userfault;
 

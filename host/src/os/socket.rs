@@ -2,7 +2,8 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use rustix::io::Errno;
@@ -176,5 +177,19 @@ impl Socket {
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+/// Our own copy of a launcher's stream socket, which we know only by its number. This one blocks.
+pub(crate) fn inherited_socket(number: u32) -> io::Result<UnixStream> {
+    // SAFETY: the call takes any number, and leaves that descriptor as it is.
+    let copy = match unsafe { libc::fcntl(number.cast_signed(), libc::F_DUPFD_CLOEXEC, 3) } {
+        -1 => return Err(io::Error::last_os_error()),
+        // SAFETY: it is new.
+        copy => unsafe { OwnedFd::from_raw_fd(copy) },
+    };
+    match net::sockopt::socket_type(&copy)? {
+        SocketType::STREAM => Ok(copy.into()),
+        _ => Err(Errno::PROTOTYPE.into()),
     }
 }
