@@ -22,22 +22,26 @@
 //! always in one piece. Both ends work out where a payload lies from the lengths before it.
 
 use core::marker::PhantomData;
+use core::ops::Range;
 
 use super::prefetch::{self, Intent, Room};
 use super::slot::{LINE_BYTES, Slot, Slots, whole_lines};
 use super::{APART_BYTES, Corrupt, Frame, Header, INLINE_BYTES, PushError, Region, ShapeError};
 use crate::View;
-use crate::sync::Ordering::{Acquire, Release};
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicU32, Place};
 use crate::view::{Gather, gathered_len};
 
 /// The most slots that a consumer takes before it frees them.
 const BATCH_SLOTS: u32 = 64;
 
-/// How far ahead each end asks for slots. A consumer that has caught up takes lines back from the
-/// producer, so asking further ahead is slower between distant cores.
-const WRITE_AHEAD_SLOTS: u32 = 6;
-const READ_AHEAD_SLOTS: u32 = 2;
+/// Successive frames lie this many slots apart. If they lay side by side, the consumer's CPU would
+/// fetch lines ahead by itself, and so take them from the producer just before it fills them.
+const STRIDE_SLOTS: u32 = 9;
+/// The slots that a producer takes at once, counted from its next.
+const TAKEN_SLOTS: Range<u32> = 4..20;
+/// How far ahead a consumer asks for slots. Further ahead, one that has caught up takes too many back.
+const READ_AHEAD_SLOTS: u32 = 1;
 
 /// From this length a payload may take a detour, whose fence costs more than a shorter one gains.
 #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
@@ -132,6 +136,11 @@ impl Ring<'_> {
         Self { slots, payload_bytes, circle_bytes, circle, counters: start, borrow: PhantomData }
     }
 
+    #[inline(always)]
+    pub(super) fn slot(&self, position: u32) -> Slot {
+        self.slots.at(position.wrapping_mul(STRIDE_SLOTS))
+    }
+
     pub(super) fn freed_slots(&self) -> &AtomicU32 {
         // SAFETY: the ring begins with its two counters.
         unsafe { self.counters.word(0) }
@@ -218,7 +227,7 @@ impl<'a> Producer<'a> {
         payload: Gather<'_>,
     ) -> Result<(), PushError> {
         let len = gathered_len(payload);
-        let slot = self.ring.slots.at(self.next.slots);
+        let slot = self.ring.slot(self.next.slots);
         if len <= INLINE_BYTES {
             if self.next.slots == self.limit.slots && !self.look_for_room(0) {
                 return Err(PushError::Full);
@@ -265,7 +274,7 @@ impl<'a> Producer<'a> {
         if payload.len() > INLINE_BYTES || self.next.slots == self.limit.slots {
             return false;
         }
-        let slot = self.ring.slots.at(self.next.slots);
+        let slot = self.ring.slot(self.next.slots);
         // SAFETY: the slot is before the limit, so the consumer has freed it.
         unsafe { slot.write(header, [payload, View::EMPTY], None) };
         self.publish(&slot);
@@ -277,8 +286,21 @@ impl<'a> Producer<'a> {
         self.next.slots = self.next.slots.wrapping_add(1);
         // ORDERING: pairs with the load in `Consumer::is_ready`, and follows the frame.
         slot.stamp().store(self.next.slots, Release);
-        let ahead = self.ring.slots.at(self.next.slots.wrapping_add(WRITE_AHEAD_SLOTS));
-        prefetch::line(ahead.address(), Intent::Write);
+        if self.next.slots.is_multiple_of(TAKEN_SLOTS.len() as u32) {
+            self.take_lines();
+        }
+    }
+
+    /// Takes the lines of coming slots from the consumer's cache. Stores leave a core in order, so
+    /// those of whole frames wait for one hand-over after another, while these all wait together. A
+    /// hint would do, but some CPUs ignore one for a line that they hold a copy of.
+    #[inline(always)]
+    fn take_lines(&self) {
+        if self.limit.slots.wrapping_sub(self.next.slots) >= TAKEN_SLOTS.end {
+            for ahead in TAKEN_SLOTS {
+                self.ring.slot(self.next.slots.wrapping_add(ahead)).owner().store(0, Relaxed);
+            }
+        }
     }
 
     /// Where the next frame will go.
@@ -286,7 +308,7 @@ impl<'a> Producer<'a> {
     pub(crate) fn next_room(&self) -> Option<Room> {
         let offset = self.next.bytes & self.ring.circle_bytes.wrapping_sub(1);
         Room::new(
-            self.ring.slots.at(self.next.slots).address(),
+            self.ring.slot(self.next.slots).address(),
             self.ring.circle.for_reading(0).wrapping_add(offset as usize),
         )
     }
@@ -371,7 +393,7 @@ impl<'a> Consumer<'a> {
 
     #[inline(always)]
     fn ready_slot(&self) -> Option<Slot> {
-        let (slot, stamp) = (self.ring.slots.at(self.next.slots), self.next.slots.wrapping_add(1));
+        let (slot, stamp) = (self.ring.slot(self.next.slots), self.next.slots.wrapping_add(1));
         // ORDERING: pairs with the store in `Producer::publish`.
         (slot.stamp().load(Acquire) == stamp).then_some(slot)
     }
@@ -395,7 +417,7 @@ impl<'a> Consumer<'a> {
     #[inline(always)]
     pub(crate) unsafe fn take(&mut self) -> Result<Frame<'a>, Corrupt> {
         // SAFETY: the caller's promise.
-        let frame = unsafe { self.read(&self.ring.slots.at(self.next.slots)) };
+        let frame = unsafe { self.read(&self.ring.slot(self.next.slots)) };
         self.pass(frame.as_ref().map_or(0, |frame| frame.payload.len()));
         frame
     }
@@ -424,7 +446,7 @@ impl<'a> Consumer<'a> {
     #[inline(always)]
     pub(crate) fn pass(&mut self, len: usize) {
         self.next.slots = self.next.slots.wrapping_add(1);
-        let ahead = self.ring.slots.at(self.next.slots.wrapping_add(READ_AHEAD_SLOTS));
+        let ahead = self.ring.slot(self.next.slots.wrapping_add(READ_AHEAD_SLOTS));
         prefetch::line(ahead.address(), Intent::Read);
         if len > INLINE_BYTES {
             self.next.bytes = self.next.bytes.wrapping_add(whole_lines(len as u32));
@@ -439,14 +461,22 @@ impl<'a> Consumer<'a> {
     pub(crate) fn take_run(&mut self, mut take: impl FnMut(Header, View<'_>) -> bool) {
         // On a copy, which `take` cannot be thought to change, so that it stays in registers.
         let mut run = Self { ring: self.ring.clone(), ..*self };
-        // SAFETY: each frame is used only by `take`, and nothing is freed here.
-        while !run.is_batch_complete()
-            && let Some(Ok(Frame { header, payload })) = unsafe { run.peek() }
+        // Short frames have a loop of their own, which calls nothing and so spills nothing.
+        run.take_while(INLINE_BYTES, &mut take);
+        run.take_while(usize::MAX, &mut take);
+        (self.next, self.batch_end) = (run.next, run.batch_end);
+    }
+
+    #[inline(always)]
+    fn take_while(&mut self, most: usize, take: &mut impl FnMut(Header, View<'_>) -> bool) {
+        while !self.is_batch_complete()
+            // SAFETY: each frame is used only by `take`, and nothing is freed here.
+            && let Some(Ok(Frame { header, payload })) = unsafe { self.peek() }
+            && payload.len() <= most
             && take(header, payload)
         {
-            run.pass(payload.len());
+            self.pass(payload.len());
         }
-        (self.next, self.batch_end) = (run.next, run.batch_end);
     }
 
     /// Whether it is time to [`free`](Self::free). Until it is, less than a quarter of the ring is

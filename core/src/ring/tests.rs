@@ -68,7 +68,7 @@ fn aged_spsc(
     ring.freed_slots().store(slots, Relaxed);
     ring.freed_bytes().store(bytes, Relaxed);
     for position in (1..=SLOTS).map(|back| slots.wrapping_sub(back)) {
-        ring.slots.at(position).stamp().store(position.wrapping_add(1), Relaxed);
+        ring.slot(position).stamp().store(position.wrapping_add(1), Relaxed);
     }
     spsc::split(region, shape).unwrap()
 }
