@@ -55,7 +55,7 @@ impl Worker {
     /// Why the endpoint has ended.
     #[inline(always)]
     pub fn send<T: Plain>(&mut self, peer: Endpoint, tag: u64, data: &[T]) -> Result<()> {
-        if self.try_send(peer, tag, data) {
+        if self.try_send_bytes(peer, tag, data.as_bytes()) {
             return Ok(());
         }
         self.send_borrowed(data.as_bytes(), |worker, buffer| worker.begin_send(peer, tag, buffer))
@@ -64,13 +64,15 @@ impl Worker {
     /// Does a [`send`](Self::send) if it can end at once, and returns whether it did. Otherwise
     /// nothing is sent: the message is long, the way is not clear, the endpoint has ended, or it uses
     /// TCP, where no send can be sure of that. So follow a refusal with another kind of send.
+    ///
+    /// It is the quickest send, since each call has its own copy of the code.
     #[inline(always)]
     #[must_use]
     pub fn try_send<T: Plain>(&mut self, peer: Endpoint, tag: u64, data: &[T]) -> bool {
-        self.try_send_bytes(peer, tag, data.as_bytes())
+        self.engine.try_send(peer, tag, data.as_bytes().into())
     }
 
-    /// The one copy of the send path in a program.
+    /// The one copy of the send path that all other sends share.
     #[inline(never)]
     fn try_send_bytes(&mut self, peer: Endpoint, tag: u64, bytes: &[u8]) -> bool {
         self.engine.try_send(peer, tag, bytes.into())
@@ -95,7 +97,7 @@ impl Worker {
     /// Starts a [`send`](Self::send) without waiting.
     #[inline(always)]
     pub fn start_send<B: Payload>(&mut self, peer: Endpoint, tag: u64, data: B) -> Request<B> {
-        if data.bytes().is_some_and(|bytes| self.try_send(peer, tag, bytes)) {
+        if data.bytes().is_some_and(|bytes| self.try_send_bytes(peer, tag, bytes)) {
             return self.sent(data);
         }
         self.send_owned(data, |worker, buffer| worker.begin_send(peer, tag, buffer))

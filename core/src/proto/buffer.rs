@@ -165,6 +165,7 @@ impl Cursor {
     }
 
     /// Leaves out everything past the first `len` bytes.
+    #[inline]
     pub(super) fn shorten(&mut self, len: usize) {
         self.buffer.len = self.buffer.len.min(len);
     }

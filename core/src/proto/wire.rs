@@ -211,6 +211,7 @@ impl Offer {
         RequestId::from_bits(self.send.get())
     }
 
+    #[inline]
     pub(super) fn key(&self) -> Option<Key> {
         (self.has_key != 0).then(|| self.key.map(U64::get))
     }

@@ -89,6 +89,7 @@ pub(crate) fn stirs_with_reasons() -> u64 {
 pub(crate) struct Origin(u32);
 
 impl Origin {
+    #[inline]
     pub(crate) fn here() -> Self {
         Self(FORKS.load(Relaxed))
     }

@@ -55,6 +55,7 @@ impl Worker {
     /// # Errors
     ///
     /// As for `put` and for [`atomic`](Self::atomic). A bad signal stops the put too.
+    #[inline]
     pub fn put_signal<T: Plain>(
         &mut self,
         remote: &Remote,
@@ -62,10 +63,15 @@ impl Worker {
         data: &[T],
         signal: Signal,
     ) -> Result<()> {
-        self.count(size_of_val(data))?;
+        let (route, bytes) = (&remote.route, data.as_bytes());
+        if self.may_hurry(size_of_val(data))
+            && self.engine.try_put_signal(route, offset, bytes.into(), signal)
+        {
+            return Ok(());
+        }
         // SAFETY: the borrow lasts until this returns, which is not before the operation has ended.
-        let buffer = unsafe { SendBuffer::from_raw(data.as_bytes().into()) };
-        self.run_borrowed(|worker| worker.engine.put_signal(&remote.route, offset, buffer, signal))
+        let buffer = unsafe { SendBuffer::from_raw(bytes.into()) };
+        self.run_borrowed(|worker| worker.engine.put_signal(route, offset, buffer, signal))
             .map(drop)
     }
 

@@ -162,6 +162,7 @@ impl Worker {
     }
 
     /// Counts an operation that has no inline way.
+    #[inline]
     fn count(&mut self, len: usize) -> Result<(), Cause> {
         if self.may_hurry(len) { Ok(()) } else { self.catch_up() }
     }
@@ -189,6 +190,7 @@ impl Worker {
         Ok(guard.end(self.await_end(started))?)
     }
 
+    #[inline]
     fn await_end(&mut self, started: Started) -> Result<u64, Cause> {
         let Some(id) = started? else { return Ok(0) };
         self.completion(id).ok_or(Cause::Forked)?.into_fetched()

@@ -1,7 +1,7 @@
 //! Runs one case under callgrind.
 
 use std::hint::black_box;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, ensure};
 
@@ -62,10 +62,10 @@ impl Case {
             .arg(std::env::current_exe()?)
             .args(["--run", self.name])
             .env("LD_BIND_NOW", "1")
-            .stderr(Stdio::inherit())
             .output()
             .context("cannot start valgrind; is it installed?")?;
-        ensure!(child.status.success(), "the case ended with {}", child.status);
+        let remarks = String::from_utf8_lossy(&child.stderr);
+        ensure!(child.status.success(), "the case ended with {}:\n{remarks}", child.status);
 
         let operations: f64 = String::from_utf8(child.stdout)?.trim().parse()?;
         let profile = std::fs::read_to_string(profile.path())?;

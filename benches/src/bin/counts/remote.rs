@@ -9,12 +9,12 @@ use bellwire::{
 use crate::meter::{Case, Meter};
 
 pub(crate) const CASES: &[Case] = &[
-    Case { name: "remote: mapped 8-byte put", budget: Some(45), run: put },
-    Case { name: "remote: mapped 8-byte get", budget: Some(46), run: get },
-    Case { name: "remote: mapped fetch-add", budget: Some(52), run: fetch_add },
-    Case { name: "remote: mapped 8-byte put with a signal", budget: Some(170), run: put_signal },
-    Case { name: "remote: flush after mapped puts", budget: Some(44), run: flush },
-    Case { name: "remote: 8-byte put in a frame", budget: None, run: put_in_frame },
+    Case { name: "remote: mapped 8-byte put", budget: Some(44), run: put },
+    Case { name: "remote: mapped 8-byte get", budget: Some(45), run: get },
+    Case { name: "remote: mapped fetch-add", budget: Some(51), run: fetch_add },
+    Case { name: "remote: mapped 8-byte put with a signal", budget: Some(120), run: put_signal },
+    Case { name: "remote: flush after mapped puts", budget: Some(45), run: flush },
+    Case { name: "remote: 8-byte put in a frame", budget: Some(825), run: put_in_frame },
 ];
 
 /// Enough that the looks at peers, which every operation pays for, are in the average.

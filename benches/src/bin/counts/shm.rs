@@ -11,17 +11,27 @@ pub(crate) const EMPTY_POLLS: [&str; 2] =
     ["shm: empty poll, 1 peer", "shm: empty poll, 256 peers gone idle"];
 
 pub(crate) const CASES: &[Case] = &[
-    Case { name: "shm: 8-byte tagged send", budget: None, run: send },
-    Case { name: "shm: its receive, from posting to completion", budget: None, run: recv },
-    Case { name: "shm: its receive, in a window of 64", budget: None, run: recv_window },
-    Case { name: "shm: its receive, when it came first", budget: None, run: recv_unexpected },
-    Case { name: "shm: 8-byte active message, taken in place", budget: None, run: recv_active },
-    Case { name: EMPTY_POLLS[0], budget: None, run: |meter| empty_poll(meter, 1) },
-    Case { name: EMPTY_POLLS[1], budget: None, run: |meter| empty_poll(meter, 256) },
+    Case { name: "shm: 8-byte tagged send", budget: Some(137), run: send },
+    Case {
+        name: "shm: the same by try_send, in a window of 64",
+        budget: Some(73),
+        run: send_window,
+    },
+    Case { name: "shm: its receive, from posting to completion", budget: Some(294), run: recv },
+    Case { name: "shm: its receive, in a window of 64", budget: Some(220), run: recv_window },
+    Case { name: "shm: its receive, when it came first", budget: Some(1000), run: recv_unexpected },
+    Case {
+        name: "shm: 8-byte active message, taken in place",
+        budget: Some(187),
+        run: recv_active,
+    },
+    Case { name: EMPTY_POLLS[0], budget: Some(84), run: |meter| empty_poll(meter, 1) },
+    Case { name: EMPTY_POLLS[1], budget: Some(84), run: |meter| empty_poll(meter, 256) },
 ];
 
 const MESSAGES: u64 = 1 << 14;
 const TAG: u64 = 7;
+const WINDOW: u64 = 64;
 
 fn context(idle_time: Duration) -> Context {
     Context::with_settings(Settings::default().net_devices(["lo"]).shm_idle_time(idle_time))
@@ -84,8 +94,22 @@ fn recv_unexpected(meter: &mut Meter) {
     counted_recv(meter, true);
 }
 
+fn send_window(meter: &mut Meter) {
+    each_message(|sender, peer, receiver, last| {
+        if last % WINDOW == WINDOW - 1 {
+            let (tag, serials) = black_box((TAG, last + 1 - WINDOW..last + 1));
+            let send = |serial| sender.try_send(peer, tag, &[serial]);
+            assert!(meter.count_batch(WINDOW, || serials.clone().all(send)));
+            for serial in serials {
+                let mut buffer = [0u64];
+                receiver.recv(TAG, &mut buffer).unwrap();
+                assert_eq!(buffer, [serial]);
+            }
+        }
+    });
+}
+
 fn recv_window(meter: &mut Meter) {
-    const WINDOW: u64 = 64;
     let mut buffers = vec![vec![0u64]; WINDOW as usize];
     let mut requests = Vec::with_capacity(buffers.len());
     each_message(|sender, peer, receiver, serial| {

@@ -49,6 +49,7 @@ impl Job {
         Self::new(&Remote::new(peer, RegionKey::NONE), 0, work)
     }
 
+    #[inline]
     fn path(&self) -> Path {
         match self.work {
             Work::Put(_) | Work::Get => self.remote.copy_path(),
@@ -58,6 +59,7 @@ impl Job {
     }
 
     /// Whether no step of it needs the endpoint's queue.
+    #[inline]
     fn is_local(&self) -> bool {
         self.path() == Path::Cpu
             && match self.work {

@@ -162,11 +162,13 @@ impl Remote {
     /// # Errors
     ///
     /// [`Error::AccessDenied`], [`Error::OutOfBounds`] or [`Error::TooLong`].
+    #[inline]
     pub fn check(&self, right: Rights, offset: usize, len: usize) -> Result<(), Error> {
         self.key.check(right, offset, len)?;
         if offset.wrapping_add(len) as u64 > MAX_NUMBER { Err(Error::TooLong) } else { Ok(()) }
     }
 
+    #[inline]
     fn check_atomic(&self, offset: usize, atomic: &Atomic) -> Result<(), Error> {
         self.key.check_atomic(offset, atomic)?;
         self.check(Rights::ATOMIC, offset, atomic.bytes())
@@ -192,6 +194,30 @@ impl<P: Platform> Worker<P> {
         // SAFETY: the range is inside a mapping that may be written.
         unsafe { bytes.publish_to(address) };
         true
+    }
+
+    /// Does a [`put_signal`](Self::put_signal) if our own CPU can do it now, and returns whether it
+    /// did.
+    #[inline(always)]
+    pub fn try_put_signal(
+        &self,
+        remote: &Remote,
+        offset: usize,
+        bytes: View<'_>,
+        signal: Signal,
+    ) -> bool {
+        let (Signal::Word(word, atomic), [.., reach]) = (signal, remote.reach) else {
+            return false;
+        };
+        let address = self.direct(remote, reach, word, atomic.bytes());
+        address.filter(|address| address.addr().is_multiple_of(atomic.bytes())).is_some_and(
+            |address| {
+                self.try_put(remote, offset, bytes)
+                    // SAFETY: the word is inside a mapping that allows atomics.
+                    && unsafe { atomic.apply(address) }.is_ok()
+                    && remote.mapping.was_open()
+            },
+        )
     }
 
     /// Does a [`get`](Self::get) if our own CPU can do it now, and returns whether it did.
@@ -270,16 +296,11 @@ impl<P: Platform> Worker<P> {
         buffer: SendBuffer,
         signal: Signal,
     ) -> Result<Option<RequestId>, Error> {
+        if buffer.bytes().is_some_and(|bytes| self.try_put_signal(remote, offset, bytes, signal)) {
+            return Ok(None);
+        }
         if let Signal::Word(word, atomic) = signal {
             remote.check_atomic(word, &atomic)?;
-            if let [.., reach] = remote.reach
-                && let Some(address) = self.direct(remote, reach, word, atomic.bytes())
-                && buffer.bytes().is_some_and(|bytes| self.try_put(remote, offset, bytes))
-            {
-                // SAFETY: the word is inside a mapping that allows atomics.
-                unsafe { atomic.apply(address) }?;
-                return if remote.mapping.was_open() { Ok(None) } else { Err(Error::StaleKey) };
-            }
         }
         self.start_put(remote, offset, buffer, Some(signal))
     }

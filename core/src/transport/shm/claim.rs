@@ -59,11 +59,13 @@ impl Claim {
     }
 
     /// The frame that carries the ticket publishes this.
+    #[inline]
     pub(super) fn open(&self, ticket: Ticket) {
         self.word().store(ticket.0 | OPEN, Relaxed);
     }
 
     /// Returns whether the buffer was still the peer's to give when we had read all of it.
+    #[inline]
     pub(super) fn finish_reading(&self, ticket: Ticket) -> bool {
         // ORDERING: pairs with the swap in `withdraw`, and follows our reads.
         self.word().compare_exchange(ticket.0 | OPEN, ticket.0 | DONE, Release, Relaxed).is_ok()
@@ -76,10 +78,12 @@ impl Claim {
     }
 
     /// Returns whether the offer still stood. If so, `finish_writing` must follow.
+    #[inline]
     pub(super) fn start_writing(&self, ticket: Ticket) -> bool {
         self.word().compare_exchange(ticket.0 | OPEN, ticket.0 | WRITING, Relaxed, Relaxed).is_ok()
     }
 
+    #[inline]
     pub(super) fn finish_writing(&self, ticket: Ticket, is_written: bool) {
         // ORDERING: pairs with the load in `outcome`, and follows our writes.
         self.word().store(ticket.0 | if is_written { DONE } else { CLOSED }, Release);
