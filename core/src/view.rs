@@ -92,7 +92,7 @@ impl<'a> View<'a> {
     ///
     /// `out` has room for them, and does not overlap them.
     #[inline(always)]
-    pub(crate) unsafe fn copy_to_raw(self, out: *mut u8) {
+    pub unsafe fn copy_to_raw(self, out: *mut u8) {
         // SAFETY: each arm touches only the first `len` bytes on both sides. Short copies are done
         // here because a call to `memcpy` would cost more than the rest of a small send.
         unsafe {

@@ -15,7 +15,8 @@ macro_rules! handle {
                 Self(((generation as u64) << 32) | index as u64)
             }
 
-            /// The handle as a number, for a C caller or a table.
+            /// The handle as a number, for a C caller or a table. Its low 32 bits count from 0, and no
+            /// two live handles of a kind share them.
             #[inline(always)]
             pub const fn to_bits(self) -> u64 {
                 self.0

@@ -122,9 +122,9 @@ impl<P: Platform> Worker<P> {
                 is_low = self.admit(link, header.len())?;
                 self.on_active_offer(Envelope { peer, tag: id.into(), len }, offer, header)?;
             }
-            Frame::Bytes => {
+            Frame::Bytes { stream } => {
                 is_low = self.admit(link, payload.len())?;
-                self.on_bytes(peer, payload)?;
+                self.on_bytes(peer, stream, payload)?;
             }
             Frame::Event { ticket } => {
                 is_low = self.charge(link, 0)?;

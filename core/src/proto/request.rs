@@ -151,8 +151,6 @@ bitflags::bitflags! {
         const STOPPED = 32;
         /// It has been reported before the protocol was done with it.
         const GIVEN_UP = 64;
-        /// A stream receive that ends only when it is full.
-        const WAITS_FOR_ALL = 128;
     }
 }
 
@@ -183,7 +181,8 @@ pub(super) struct Request {
     pub(super) order: u64,
     /// The peer's request in an exchange.
     pub(super) partner: RequestId,
-    /// The key of an exposed buffer, or the ticket and the offset of a peer's get.
+    /// The key of an exposed buffer, the ticket and the offset of a peer's get, or the unit of a
+    /// stream receive.
     pub(super) key: Key,
     /// An active message's header, or a piece that a datatype has packed, until it is sent.
     pub(super) staged: Option<Element>,
@@ -489,6 +488,18 @@ impl<P: Platform> Worker<P> {
             self.requests.completed.push(&mut self.requests.table, id.index(), node);
         }
         Ok(())
+    }
+
+    /// Whether [`next_completion`](Self::next_completion) would give one.
+    #[inline]
+    pub fn has_completion(&self) -> bool {
+        !self.requests.completed.is_empty()
+    }
+
+    /// Whether a send has told its peer of the message, and can go no further until that receives it.
+    pub fn is_offered(&self, id: RequestId) -> bool {
+        let request = self.requests.table.at(id.index());
+        request.is_some_and(|it| it.state == State::Offered && it.generation == id.generation())
     }
 
     /// Takes the oldest completion among the requests that are [watched](Self::watch).

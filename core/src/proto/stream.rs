@@ -1,7 +1,8 @@
 //! Streams: ordered bytes on an endpoint, with no boundaries.
 //!
 //! Each frame spends credit like a message, and waits like one in a mailbox of its own, so bytes
-//! that have arrived can still be read after their endpoint has ended.
+//! that have arrived can still be read after their endpoint has ended. An endpoint has any number of
+//! streams, and a stream's number is the tag of its frames. Calls that name none use stream 0.
 
 use super::buffer::Cursor;
 use super::message::Shelf;
@@ -23,10 +24,12 @@ pub enum Fill {
     Some,
     /// When its buffer is full.
     All,
+    /// As soon as it has a whole number of items of this many bytes, or is full.
+    Items(usize),
 }
 
-fn filter(peer: EndpointId) -> Filter {
-    Filter::ANY.sent_by(peer).on(Channel::STREAM)
+fn filter(peer: EndpointId, stream: u32) -> Filter {
+    Filter::tag(stream.into()).sent_by(peer).on(Channel::STREAM)
 }
 
 impl Request {
@@ -43,9 +46,10 @@ impl Request {
     }
 
     fn is_satisfied(&self) -> bool {
+        let [unit, _] = self.key;
         self.cursor.left() == 0
             || self.result.is_err()
-            || (self.len != 0 && !self.flags.contains(Flags::WAITS_FOR_ALL))
+            || (self.len != 0 && (self.len as u64).is_multiple_of(unit))
     }
 }
 
@@ -61,19 +65,37 @@ impl<P: Platform> Worker<P> {
         peer: EndpointId,
         buffer: SendBuffer,
     ) -> Result<Option<RequestId>, Error> {
+        self.send_stream_on(peer, 0, buffer)
+    }
+
+    /// A [`send_stream`](Self::send_stream) on any of the endpoint's streams.
+    ///
+    /// # Errors
+    ///
+    /// As for `send_stream`.
+    pub fn send_stream_on(
+        &mut self,
+        peer: EndpointId,
+        stream: u32,
+        buffer: SendBuffer,
+    ) -> Result<Option<RequestId>, Error> {
         if buffer.len() == 0 {
             return self.endpoints.check(peer).map(|_| None);
         }
-        if buffer.bytes().is_some_and(|bytes| self.try_send_stream(peer, bytes)) {
+        if buffer.bytes().is_some_and(|bytes| self.try_send_bytes(peer, stream, bytes)) {
             return Ok(None);
         }
-        self.queue_send((State::Writing, Channel::STREAM), peer, 0, &[], buffer)
+        self.queue_send((State::Writing, Channel::STREAM), peer, stream.into(), &[], buffer)
     }
 
     /// Appends all of `bytes` to the stream if that takes no waiting, and returns whether it did.
     pub fn try_send_stream(&mut self, peer: EndpointId, bytes: View<'_>) -> bool {
-        let payload = [bytes, View::EMPTY];
-        self.send_at_once(peer, |endpoint| endpoint.payload_bytes, Frame::Bytes.header(), payload)
+        self.try_send_bytes(peer, 0, bytes)
+    }
+
+    fn try_send_bytes(&mut self, peer: EndpointId, stream: u32, bytes: View<'_>) -> bool {
+        let header = Frame::Bytes { stream }.header();
+        self.send_at_once(peer, |endpoint| endpoint.payload_bytes, header, [bytes, View::EMPTY])
     }
 
     /// Starts to receive the next bytes of the stream from `peer`. The completion's length says how
@@ -88,21 +110,41 @@ impl<P: Platform> Worker<P> {
         buffer: RecvBuffer,
         fill: Fill,
     ) -> Result<RequestId, Error> {
-        let mut stored = self.next_bytes(peer);
+        self.recv_stream_on(peer, 0, buffer, fill)
+    }
+
+    /// A [`recv_stream`](Self::recv_stream) on any of the endpoint's streams.
+    ///
+    /// # Errors
+    ///
+    /// As for `recv_stream`.
+    pub fn recv_stream_on(
+        &mut self,
+        peer: EndpointId,
+        stream: u32,
+        buffer: RecvBuffer,
+        fill: Fill,
+    ) -> Result<RequestId, Error> {
+        let mut stored = self.next_bytes(filter(peer, stream));
         if stored.is_none() {
             self.endpoints.check(peer)?;
         }
-        let flags = if fill == Fill::All { Flags::WAITS_FOR_ALL } else { Flags::empty() };
+        let unit = match fill {
+            Fill::Some => 1,
+            Fill::All => buffer.len(),
+            Fill::Items(bytes) => bytes,
+        };
+        let envelope = Envelope { peer, tag: stream.into(), len: 0 };
         let (index, request) =
-            self.requests.open_for(&mut self.arbiter, Envelope { peer, tag: 0, len: 0 }, flags)?;
-        (request.cursor, request.channel, request.mask) =
-            (Cursor::writing(buffer), Channel::STREAM, 0);
+            self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
+        (request.cursor, request.channel, request.mask, request.key) =
+            (Cursor::writing(buffer), Channel::STREAM, u64::MAX, [unit as u64, 0]);
         let id = request.id(index);
         while let Some(oldest) = stored.filter(|&oldest| self.read_stored(index, oldest) == Some(0))
         {
             self.unshelve(oldest);
             self.free_message(oldest);
-            stored = self.next_bytes(peer);
+            stored = self.next_bytes(filter(peer, stream));
         }
         let request = self.requests.at(index).ok_or(Error::StaleHandle)?;
         match self.endpoints.check(peer) {
@@ -125,19 +167,25 @@ impl<P: Platform> Worker<P> {
             return Err(Error::StaleHandle);
         }
         // It has no room, so the first bytes satisfy it and go on.
-        self.start_probe(filter(peer))
+        self.start_probe(filter(peer, 0))
     }
 
     /// Whether bytes from `peer` wait to be received.
     pub fn has_stream_bytes(&mut self, peer: EndpointId) -> bool {
-        self.next_bytes(peer).is_some()
+        self.stream_piece_on(peer, 0) != 0
     }
 
-    /// An endpoint whose stream has bytes waiting, some of which came since it was last reported.
+    /// The length of the oldest piece that waits on one of the endpoint's streams, or 0.
+    pub fn stream_piece_on(&mut self, peer: EndpointId, stream: u32) -> usize {
+        let piece = self.next_bytes(filter(peer, stream));
+        piece.and_then(|index| self.messages.table.at(index)).map_or(0, |it| it.envelope.len)
+    }
+
+    /// An endpoint with a stream that has bytes waiting, some of which came since it was last reported.
     /// One that has ended may be reported only by its failure.
     pub fn next_readable(&mut self) -> Option<EndpointId> {
         while let Some(peer) = self.endpoints.next_readable() {
-            if self.has_stream_bytes(peer) {
+            if self.next_bytes(Filter::ANY.sent_by(peer)).is_some() {
                 return Some(peer);
             }
         }
@@ -145,11 +193,11 @@ impl<P: Platform> Worker<P> {
         None
     }
 
-    fn next_bytes(&mut self, peer: EndpointId) -> Option<u32> {
+    fn next_bytes(&mut self, filter: Filter) -> Option<u32> {
         let unexpected = &mut self.mailboxes.of(Channel::STREAM).unexpected;
         // A filter without a peer would take any stream.
-        (peer != EndpointId::NONE)
-            .then(|| unexpected.find(&mut self.messages.table, filter(peer)))?
+        (filter.peer != EndpointId::NONE)
+            .then(|| unexpected.find(&mut self.messages.table, filter))?
     }
 
     /// Moves stored bytes into a receive, and returns how many are left.
@@ -169,18 +217,24 @@ impl<P: Platform> Worker<P> {
             Err(cause) => return self.done(index, Err(cause)),
         };
         let credit = endpoint.credit.less(piece.len())?;
-        send_frame(&mut self.transport, link, Frame::Bytes, [piece, View::EMPTY])?;
+        let frame = Frame::Bytes { stream: request.tag as u32 };
+        send_frame(&mut self.transport, link, frame, [piece, View::EMPTY])?;
         request.sent(pools, piece.len());
         (endpoint.credit, request.len) = (credit, request.cursor.moved());
         self.after_piece(link, index)
     }
 
-    pub(super) fn on_bytes(&mut self, peer: EndpointId, mut bytes: View<'_>) -> Result<(), Error> {
+    pub(super) fn on_bytes(
+        &mut self,
+        peer: EndpointId,
+        stream: u32,
+        mut bytes: View<'_>,
+    ) -> Result<(), Error> {
         while !bytes.is_empty() {
             let posted = &mut self.mailboxes.of(Channel::STREAM).posted;
-            let index = posted.find(&mut self.requests.table, 0, peer);
+            let index = posted.find(&mut self.requests.table, stream.into(), peer);
             let Some(request) = self.requests.at(index) else {
-                let envelope = Envelope { peer, tag: 0, len: bytes.len() };
+                let envelope = Envelope { peer, tag: stream.into(), len: bytes.len() };
                 let shelf = Shelf::Unexpected(Channel::STREAM);
                 self.store_message(shelf, envelope, [View::EMPTY, bytes], None)?;
                 self.endpoints.note_readable(peer.index());

@@ -89,7 +89,7 @@ pub(super) enum Frame {
     /// More credit.
     Credit(Credit),
     /// The next bytes of the stream.
-    Bytes,
+    Bytes { stream: u32 },
     /// Bytes for a region.
     Put { offset: usize, ticket: Ticket },
     /// Asks for bytes of a region. The payload is their number and then the asker's request.
@@ -133,7 +133,7 @@ impl Frame {
             Self::Stop { cause, recv } => (STOP, code(Err(cause)), recv.to_bits()),
             Self::Done { result, send } => (DONE, code(result), send.to_bits()),
             Self::Credit(credit) => (CREDIT, credit.messages as usize, credit.bytes.into()),
-            Self::Bytes => (BYTES, 0, 0),
+            Self::Bytes { stream } => (BYTES, 0, stream.into()),
             Self::Put { offset, ticket } => (PUT, offset, ticket.0),
             Self::Get { offset, ticket } => (GET, offset, ticket.0),
             Self::Atomic { offset, ticket } => (ATOMIC, offset, ticket.0),
@@ -166,7 +166,7 @@ impl Frame {
             }
             DONE => Self::Done { result: result(number)?, send: id },
             CREDIT => Self::Credit(Credit { messages: number as u32, bytes: word as u32 }),
-            BYTES => Self::Bytes,
+            BYTES => Self::Bytes { stream: word as u32 },
             PUT => Self::Put { offset: number, ticket },
             GET => Self::Get { offset: number, ticket },
             ATOMIC => Self::Atomic { offset: number, ticket },

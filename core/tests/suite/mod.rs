@@ -171,6 +171,8 @@ macro_rules! tests {
         $crate::suite::tests!(@each $fixture, streams:
             bytes_arrive_in_order_whatever_the_pieces,
             a_partial_receive_takes_what_is_there,
+            a_receive_of_items_does_not_stop_inside_one,
+            numbered_streams_keep_to_themselves,
             a_cancelled_receive_counts_its_bytes,
             readiness_is_reported_once_for_new_bytes,
             a_slow_reader_holds_the_writer_back,

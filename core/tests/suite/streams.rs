@@ -68,6 +68,40 @@ pub(crate) fn a_partial_receive_takes_what_is_there<F: Fixture>() {
     writes.into_iter().for_each(|write| rig.sent(write));
 }
 
+pub(crate) fn a_receive_of_items_does_not_stop_inside_one<F: Fixture>() {
+    let (mut rig, a, b) = Rig::<F>::pair(Config::default());
+    let (read, start) = (rig.read(b, 100, Fill::Items(4)).unwrap(), rig.write(a, b"one i"));
+    rig.exchange(a, b, 1, 0);
+    assert!(!rig.has_ended(&read));
+    let rest = rig.write(a, b"tem");
+    assert_eq!(rig.was_read(read), (b"one item".into(), Ok(())));
+    [start, rest].into_iter().for_each(|write| rig.sent(write));
+}
+
+pub(crate) fn numbered_streams_keep_to_themselves<F: Fixture>() {
+    let (mut rig, a, b) = Rig::<F>::pair(Config::default());
+    let read_on = |rig: &mut Rig<F>, stream, len| {
+        let (buffer, fill) = (Buffer::blank(len), Fill::All);
+        rig.writing(b.node, buffer, |it, room| {
+            it.recv_stream_on(b.peer, stream, room, fill).map(Some)
+        })
+        .unwrap()
+    };
+    let expected = read_on(&mut rig, 2, 3);
+    let long = payload(7, 20_000);
+    let writes = [(7, long), (0, b"zero"), (2, b"two")].map(|(stream, bytes)| {
+        let buffer = Buffer::copy_of(bytes);
+        rig.reading(a.node, buffer, |it, bytes| it.send_stream_on(a.peer, stream, bytes)).unwrap()
+    });
+    assert_eq!(rig.was_read(expected), (b"two".into(), Ok(())));
+    assert_eq!([0, 2].map(|stream| rig.worker(b.node).stream_piece_on(b.peer, stream)), [4, 0]);
+    rig.expect_bytes(b, b"zero");
+    assert_eq!(rig.worker(b.node).next_readable(), Some(b.peer));
+    let late = read_on(&mut rig, 7, long.len());
+    assert!(rig.was_read(late) == (long.into(), Ok(())), "wrong bytes");
+    writes.into_iter().for_each(|write| rig.sent(write));
+}
+
 pub(crate) fn a_cancelled_receive_counts_its_bytes<F: Fixture>() {
     let (mut rig, a, b) = Rig::<F>::pair(Config::default());
     let [first, second] = [100, 4].map(|len| rig.read(b, len, Fill::All).unwrap());

@@ -224,7 +224,23 @@ impl<P: Platform> Worker<P> {
     #[inline(always)]
     pub fn try_get(&self, remote: &Remote, offset: usize, buffer: &mut [u8]) -> bool {
         // SAFETY: the buffer is borrowed exclusively.
-        unsafe { self.get_directly(remote, offset, buffer.as_mut_ptr(), buffer.len()) }
+        unsafe { self.try_get_raw(remote, offset, buffer.into()) }
+    }
+
+    /// A [`try_get`](Self::try_get) into bytes that need not be initialised, and may be in a region.
+    ///
+    /// # Safety
+    ///
+    /// They may be written.
+    #[inline(always)]
+    pub unsafe fn try_get_raw(
+        &self,
+        remote: &Remote,
+        offset: usize,
+        buffer: NonNull<[u8]>,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.get_directly(remote, offset, buffer.as_ptr().cast(), buffer.len()) }
     }
 
     /// # Safety
