@@ -16,6 +16,8 @@ pub struct Explanation {
     pub transport: TransportKind,
     /// The other end of a TCP connection, once that stands.
     pub remote: Option<SocketAddr>,
+    /// Our end of it.
+    pub local: Option<SocketAddr>,
     /// The RDMA ports in use. The first carries all messages, and long ones are spread over all.
     pub ports: Vec<String>,
     /// The longest tagged message that is sent before its receive is posted.
@@ -84,9 +86,11 @@ impl Worker {
         let others = TransportKind::ALL.iter().filter(|&&kind| kind != transport);
         let passed_over = others.map(|&kind| (kind, why_not(kind))).collect();
         let Route { ports, stripe_bytes } = route.and_then(Result::ok).unwrap_or_default();
+        let (local, remote) = transports.tcp().ok().and_then(|tcp| tcp.ends(link)).unzip();
         Ok(Explanation {
             transport,
-            remote: transports.tcp().ok().and_then(|tcp| tcp.remote(link)),
+            remote,
+            local,
             ports,
             eager_bytes: transports.policy.settings.eager_bytes().min(transports.eager_bytes(link)),
             bulk_path: self.bulk_path(peer)?,

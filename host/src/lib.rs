@@ -57,6 +57,8 @@ mod orphans;
 mod os;
 mod patience;
 mod payload;
+#[doc(hidden)]
+pub mod raw;
 mod region;
 pub mod registration;
 mod remote;

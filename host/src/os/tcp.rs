@@ -121,10 +121,13 @@ impl Stream {
         plain(net::getpeername(self)?.ok_or(io::ErrorKind::NotConnected)?)
     }
 
+    pub(crate) fn address(&self) -> io::Result<SocketAddr> {
+        plain(net::getsockname(self)?)
+    }
+
     /// Whether both ends are in this network namespace.
     pub(crate) fn is_local(&self) -> bool {
-        let ours = net::getsockname(self).ok().and_then(|address| plain(address).ok());
-        let ends = ours.zip(self.peer().ok());
+        let ends = self.address().ok().zip(self.peer().ok());
         ends.is_some_and(|(ours, theirs)| theirs.ip().is_loopback() || ours.ip() == theirs.ip())
     }
 

@@ -33,7 +33,7 @@ const OPERATION_BYTES: usize = 256;
 /// [`Cause::StaleHandle`].
 #[derive(Clone)]
 pub struct Remote {
-    route: engine::Remote,
+    pub(crate) route: engine::Remote,
     mapping: Option<Arc<Borrowed>>,
 }
 
@@ -168,7 +168,7 @@ impl Worker {
     }
 
     /// Keeps the mapping of an operation that is left running.
-    fn hold(&mut self, remote: &Remote, started: Started) -> Started {
+    pub(crate) fn hold(&mut self, remote: &Remote, started: Started) -> Started {
         if let (Ok(Some(_)), Some(mapping)) = (started, &remote.mapping) {
             let address = mapping.start().addr().get();
             self.initiator.held.entry(address).or_insert_with(|| Arc::clone(mapping));
@@ -176,7 +176,7 @@ impl Worker {
         started
     }
 
-    fn release_mappings(&mut self) {
+    pub(crate) fn release_mappings(&mut self) {
         if !self.initiator.held.is_empty() && !self.engine.holds_mappings() {
             self.initiator.held.clear();
         }

@@ -108,10 +108,10 @@ impl Tcp {
         !matches!(self.slots.get(link as usize), None | Some(Slot::Vacant))
     }
 
-    /// The other end of a link that is open.
-    pub(crate) fn remote(&self, link: Link) -> Option<SocketAddr> {
+    /// Our end and the other end of a link that is open.
+    pub(crate) fn ends(&self, link: Link) -> Option<(SocketAddr, SocketAddr)> {
         let Slot::Open(connection) = self.slots.get(link as usize)? else { return None };
-        connection.stream().peer().ok()
+        connection.stream().address().ok().zip(connection.stream().peer().ok())
     }
 
     /// Takes on a link that the desk has started.

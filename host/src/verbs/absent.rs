@@ -28,6 +28,10 @@ impl Fabric {
         match *self {}
     }
 
+    pub(crate) fn port_names(&self) -> Vec<String> {
+        match *self {}
+    }
+
     pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
         match *self {}
     }

@@ -1,0 +1,232 @@
+//! How an operation starts, and what its call returns.
+
+use std::cell::{Cell, UnsafeCell};
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicI8;
+
+use bellwire::Cause;
+use bellwire_core::proto::{RecvBuffer, RequestId, SendBuffer};
+
+use super::{Ending, Handle, Options, Owner, REQUEST_BYTES, Report, Request, Role};
+use crate::abi::ucp_tag_recv_info_t;
+use crate::datatype::{Data, Layout};
+use crate::endpoint::Endpoint;
+use crate::state::State;
+use crate::status::{Outcome, Result, Status};
+use crate::worker::{Turn, Worker};
+
+/// The longest message that may be urgent. Any link takes it in one frame.
+const URGENT_BYTES: usize = 1024;
+
+/// What became of an operation when the engine was given it.
+pub(crate) enum Begun {
+    Running(RequestId),
+    Ended(Ending),
+}
+
+impl From<Option<RequestId>> for Begun {
+    #[inline(always)]
+    fn from(request: Option<RequestId>) -> Self {
+        request.map_or(Self::Ended(Ending::WELL), Self::Running)
+    }
+}
+
+impl From<RequestId> for Begun {
+    #[inline(always)]
+    fn from(id: RequestId) -> Self {
+        Self::Running(id)
+    }
+}
+
+impl State {
+    /// Starts an operation, and gives its end if that has come already.
+    #[inline(always)]
+    pub(crate) fn begin<B: Into<Begun>>(
+        &mut self,
+        request: Handle,
+        is_urgent: bool,
+        start: impl FnOnce(&mut Self) -> Result<B, Cause>,
+    ) -> Option<Ending> {
+        let id = match start(self).map(Into::into) {
+            Ok(Begun::Running(id)) => id,
+            Ok(Begun::Ended(ending)) => return Some(ending),
+            Err(cause) => return Some(Ending::failed(cause)),
+        };
+        if is_urgent {
+            self.hurry(id);
+        }
+        let completion = self.engine().take(id);
+        if completion.is_none() {
+            self.track(id, request);
+        }
+        completion.map(Ending::from)
+    }
+
+    /// Takes back an operation that no peer knows of, or else sees it through.
+    #[cold]
+    fn hurry(&mut self, id: RequestId) {
+        self.engine().cancel(id);
+        while !self.engine().has_ended(id) && !self.engine().is_offered(id) {
+            self.serve();
+        }
+    }
+}
+
+impl Turn {
+    /// A request for an operation that is about to start.
+    #[inline(always)]
+    pub(crate) fn open(
+        &self,
+        options: &Options,
+        role: Role,
+        endpoint: Option<&'static Endpoint>,
+    ) -> Result<Handle> {
+        let (handle, owner) = match options.memory {
+            Some(memory) => (Handle(memory), Owner::Nobody),
+            None if options.is_implicit => (self.pooled()?, Owner::Library),
+            None => (self.pooled()?, Owner::Client),
+        };
+        let request = Request {
+            status: AtomicI8::new(Status::INPROGRESS.0),
+            owner: Cell::new(owner),
+            worker: self.worker(),
+            id: Cell::new(RequestId::NONE),
+            role: Cell::new(role),
+            endpoint: Cell::new(endpoint),
+            callback: Cell::new(options.callback),
+            user_data: options.user_data,
+            info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
+            layout: UnsafeCell::new(Layout::Contiguous),
+        };
+        // SAFETY: the memory is the pool's and free, or the caller has lent it.
+        unsafe { handle.request().write(request) };
+        Ok(handle)
+    }
+
+    #[inline(always)]
+    fn pooled(&self) -> Result<Handle> {
+        self.requests().get().ok_or(Status::NO_MEMORY)
+    }
+
+    /// Starts the operation of a request that has been opened.
+    #[inline(always)]
+    pub(crate) fn launch<B: Into<Begun>>(
+        &self,
+        request: Handle,
+        options: &Options,
+        start: impl FnOnce(&mut State) -> Result<B, Cause>,
+    ) -> Outcome {
+        let ending = self.with(
+            #[inline(always)]
+            |state| state.begin(request, options.is_urgent, start),
+        );
+        match ending {
+            None => request.into(),
+            Some(ending) => self.end_in_call(request, options, self.settle(request, ending)),
+        }
+    }
+
+    /// Starts an operation that reads `data`. `start` also gets its length in bytes.
+    #[inline(always)]
+    pub(crate) fn launch_reading<B: Into<Begun>>(
+        &self,
+        (options, role, endpoint): (&Options, Role, &'static Endpoint),
+        data: Data,
+        start: impl FnOnce(&mut State, SendBuffer, usize) -> Result<B, Cause>,
+    ) -> Result<Outcome> {
+        let request = self.open(options, role, Some(endpoint))?;
+        // SAFETY: the request stays where it is until its operation has ended.
+        Ok(match unsafe { data.source(request.layout.get()) } {
+            Ok((buffer, len)) => self.launch(request, options, |state| start(state, buffer, len)),
+            Err(status) => self.end_in_call(request, options, status),
+        })
+    }
+
+    /// Starts a send of a message.
+    #[inline(always)]
+    pub(crate) fn launch_send(
+        &self,
+        options: &Options,
+        endpoint: &'static Endpoint,
+        data: Data,
+        start: impl FnOnce(&mut State, SendBuffer) -> Result<Option<RequestId>, Cause>,
+    ) -> Result<Outcome> {
+        self.launch_reading((options, Role::Send, endpoint), data, |state, buffer, len| {
+            options.allow(len > URGENT_BYTES).and_then(|()| start(state, buffer))
+        })
+    }
+
+    /// Starts an operation that writes `data`.
+    #[inline(always)]
+    pub(crate) fn launch_writing<B: Into<Begun>>(
+        &self,
+        (options, role, endpoint): (&Options, Role, Option<&'static Endpoint>),
+        data: Data,
+        start: impl FnOnce(&mut State, RecvBuffer) -> Result<B, Cause>,
+    ) -> Result<Outcome> {
+        let request = self.open(options, role, endpoint)?;
+        // SAFETY: as in `launch_reading`.
+        Ok(match unsafe { data.sink(request.layout.get()) } {
+            Ok(buffer) => self.launch(
+                request,
+                options,
+                #[inline(always)]
+                |state| start(state, buffer),
+            ),
+            Err(status) => self.end_in_call(request, options, status),
+        })
+    }
+
+    /// Ends a request in the call that started it. A caller that needs a request gets one, and its
+    /// callback now, unless the operation came to nothing.
+    #[inline(always)]
+    pub(crate) fn end_in_call(
+        &self,
+        request: Handle,
+        options: &Options,
+        status: Status,
+    ) -> Outcome {
+        // SAFETY: the caller of the library has lent the place for this.
+        unsafe {
+            match options.report {
+                Report::None => {}
+                Report::Tag(info) => info.write(request.info.get()),
+                Report::Length(len) => len.write(request.info.get().length),
+            }
+        }
+        if options.needs_request && matches!(status, Status::OK | Status::MESSAGE_TRUNCATED) {
+            self.call_back(request, status);
+            return request.into();
+        }
+        let is_refused = options.is_urgent && status == Status::CANCELED;
+        let status = if is_refused { Status::NO_RESOURCE } else { status };
+        self.publish(request, status);
+        if request.owner.replace(Owner::Library) != Owner::Nobody {
+            // SAFETY: it is from the pool, and nobody has been given it.
+            unsafe { self.requests().put(request) };
+        }
+        status.into()
+    }
+}
+
+impl From<Handle> for Outcome {
+    #[inline(always)]
+    fn from(Handle(handle): Handle) -> Self {
+        Self(handle.as_ptr())
+    }
+}
+
+/// Makes a call that takes options, and then progress until its operation has ended.
+pub(crate) fn blocking(worker: &'static Worker, call: impl FnOnce(&Options) -> Outcome) -> Status {
+    let mut memory = MaybeUninit::<[u128; REQUEST_BYTES / 16]>::uninit();
+    // SAFETY: that is the end of the memory.
+    let request = Handle(unsafe { NonNull::from(&mut memory).add(1) }.cast());
+    let mut status = call(&Options::at(request)).status();
+    while status == Status::INPROGRESS {
+        let turn = worker.turn();
+        turn.progress();
+        status = super::ucp_request_check_status(request);
+    }
+    status
+}

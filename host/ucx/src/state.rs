@@ -1,0 +1,167 @@
+//! What a worker's calls change. Nothing here runs a callback.
+
+use std::collections::VecDeque;
+
+use bellwire::{Cause, Endpoint as Peer, raw};
+use bellwire_core::proto::{self, Platform, Progress, RequestId};
+
+use crate::active::Inbox;
+use crate::block::Blocks;
+use crate::endpoint::Endpoints;
+use crate::flush::Drain;
+use crate::listener::Listeners;
+use crate::request::{Ending, Handle, Role};
+
+/// How many events one call handles, at most.
+pub(crate) const BUDGET: u32 = 64;
+/// How many one-sided operations there are to one [`State::serve`].
+const ALLOWANCE: u32 = 512;
+
+pub(crate) struct State {
+    pub(crate) host: bellwire::Worker,
+    /// The request of each operation that is running, by the index in the engine's handle.
+    running: Vec<Option<Handle>>,
+    /// How many of them send a message.
+    pub(crate) sends: usize,
+    /// How many more one-sided operations may come before our peers are served.
+    allowance: u32,
+    /// Set with anything from here to `armed_by`, and cleared by the progress that finds nothing left.
+    pub(crate) has_chores: bool,
+    pub(crate) failures: VecDeque<(Peer, Cause)>,
+    pub(crate) drains: Vec<Drain>,
+    pub(crate) listeners: Listeners,
+    /// The thread that has armed the worker, if nobody has made progress since.
+    pub(crate) armed_by: Option<usize>,
+    /// Whether the last progress found nothing to do.
+    pub(crate) was_idle: bool,
+    pub(crate) inbox: Inbox,
+    pub(crate) blocks: Blocks,
+    pub(crate) endpoints: Endpoints,
+}
+
+#[inline(always)]
+fn index(id: RequestId) -> usize {
+    id.to_bits() as u32 as usize
+}
+
+impl State {
+    pub(crate) fn new(host: bellwire::Worker, blocks: Blocks) -> Self {
+        Self {
+            host,
+            running: Vec::new(),
+            sends: 0,
+            allowance: ALLOWANCE,
+            has_chores: false,
+            failures: VecDeque::new(),
+            drains: Vec::new(),
+            listeners: Listeners::default(),
+            armed_by: None,
+            was_idle: true,
+            inbox: Inbox::default(),
+            blocks,
+            endpoints: Endpoints::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn engine(&mut self) -> &mut proto::Worker<impl Platform + use<>> {
+        engine(&mut self.host)
+    }
+
+    /// Lets the engine handle one event, and returns whether there was one.
+    #[inline(always)]
+    pub(crate) fn poll(&mut self) -> bool {
+        match self.engine().poll() {
+            Progress::Idle => return false,
+            Progress::Failed(peer, cause) => self.note_failure(peer, cause),
+            _ => {}
+        }
+        true
+    }
+
+    #[cold]
+    fn note_failure(&mut self, peer: Peer, cause: Cause) {
+        self.failures.push_back((peer, cause));
+        self.has_chores = true;
+    }
+
+    /// Makes a call to the host that may poll, and keeps the failures that it finds.
+    pub(crate) fn polling<T>(&mut self, call: impl FnOnce(&mut bellwire::Worker) -> T) -> T {
+        let result = call(&mut self.host);
+        while let Some((peer, cause)) = self.host.next_failure() {
+            self.note_failure(peer, cause);
+        }
+        self.stay_armed();
+        result
+    }
+
+    /// Moves messages, and leaves their callbacks for the next progress.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn serve(&mut self) {
+        self.allowance = ALLOWANCE;
+        (0..BUDGET).find(|_| !self.poll());
+        raw::release(&mut self.host);
+        self.stay_armed();
+    }
+
+    /// Counts a one-sided operation, and returns `false` if it is time to [`serve`](Self::serve).
+    /// Programs spin on those that end at once, while they wait for a peer that is waiting for us.
+    #[inline(always)]
+    pub(crate) fn may_hurry(&mut self) -> bool {
+        self.allowance.checked_sub(1).map(|left| self.allowance = left).is_some()
+    }
+
+    /// Has the end of an operation that is running complete `request`.
+    #[inline(always)]
+    pub(crate) fn track(&mut self, id: RequestId, request: Handle) {
+        // The handle is fresh, so the engine accepts it.
+        let _ = self.engine().watch(id);
+        request.id.set(id);
+        self.sends += usize::from(matches!(request.role.get(), Role::Send));
+        match self.running.get_mut(index(id)) {
+            Some(slot) => *slot = Some(request),
+            None => self.track_past_the_end(id, request),
+        }
+        self.stay_armed();
+    }
+
+    #[cold]
+    fn track_past_the_end(&mut self, id: RequestId, request: Handle) {
+        self.running.resize(index(id), None);
+        self.running.push(Some(request));
+    }
+
+    /// Takes an operation that has ended out of the engine and the table.
+    #[inline(always)]
+    pub(crate) fn take(&mut self, id: RequestId) -> Option<(Handle, Ending)> {
+        let completion = self.engine().take(id)?;
+        let request = self.running.get_mut(index(id))?.take()?;
+        self.sends -= usize::from(matches!(request.role.get(), Role::Send));
+        Some((request, completion.into()))
+    }
+
+    /// Takes the operation that ended first.
+    #[inline(always)]
+    pub(crate) fn next_ended(&mut self) -> Option<(Handle, Ending)> {
+        let id = self.engine().next_ended()?;
+        self.take(id)
+    }
+
+    /// Whether an operation's request has yet to be completed.
+    pub(crate) fn is_running(&self, id: RequestId) -> bool {
+        self.running.get(index(id)).is_some_and(|slot| slot.is_some_and(|it| it.id.get() == id))
+    }
+
+    /// The requests of all such operations.
+    pub(crate) fn running(&self) -> impl Iterator<Item = Handle> {
+        self.running.iter().copied().flatten()
+    }
+}
+
+/// The engine, for those who need another part of the state beside it.
+#[inline(always)]
+pub(crate) fn engine(host: &mut bellwire::Worker) -> &mut proto::Worker<impl Platform + use<>> {
+    // SAFETY: this crate never replaces it, and starts no request through the host's own calls.
+    unsafe { raw::engine(host) }
+}

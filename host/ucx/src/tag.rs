@@ -1,0 +1,276 @@
+//! Tagged messages.
+
+use std::ffi::c_int;
+
+use bellwire::Filter;
+use bellwire_core::proto::MessageId;
+
+use crate::abi::*;
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::request::{Callback, Handle, OldCallback, Options, Param, Role};
+use crate::status::{Outcome, Result, Status};
+use crate::worker::Worker;
+
+type OldRecvCallback = Option<extern "C" fn(Handle, Status, *mut ucp_tag_recv_info_t)>;
+
+/// A `ucp_tag_message_h`: the engine's handle with every bit flipped, so that only `NONE` is null.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Message(u64);
+
+impl Message {
+    const NONE: Self = Self(0);
+    /// Says that a message is there, and names none: no table has that many entries.
+    const SEEN: Self = Self(1);
+
+    fn claimed(id: MessageId) -> Self {
+        Self(!id.to_bits())
+    }
+
+    fn id(self) -> MessageId {
+        MessageId::from_bits(!self.0)
+    }
+}
+
+#[inline(always)]
+fn try_send(endpoint: &Endpoint, data: Data, tag: u64) -> bool {
+    data.view().is_some_and(|bytes| {
+        endpoint.worker.shortcut(
+            #[inline(always)]
+            |state| state.engine().try_send(endpoint.peer(), tag, bytes),
+        )
+    })
+}
+
+#[inline(never)]
+fn send(endpoint: &'static Endpoint, data: Data, tag: u64, options: &Options) -> Outcome {
+    Outcome::of(|| {
+        endpoint.worker.turn().launch_send(options, endpoint, data, |state, buffer| {
+            state.engine().send(endpoint.peer(), tag, buffer)
+        })
+    })
+}
+
+fn send_sync(
+    endpoint: &'static Endpoint,
+    data: Data,
+    tag: u64,
+    options: &Options,
+) -> Result<Outcome> {
+    endpoint.worker.turn().launch_send(options, endpoint, data, |state, buffer| {
+        options.allow(true)?;
+        state.engine().send_sync(endpoint.peer(), tag, buffer)
+    })
+}
+
+#[inline(always)]
+fn recv(worker: &'static Worker, data: Data, filter: Filter, options: &Options) -> Result<Outcome> {
+    worker.turn().launch_writing(
+        (options, Role::Receive, None),
+        data,
+        #[inline(always)]
+        |state, buffer| state.engine().recv(filter, buffer),
+    )
+}
+
+/// Receives a message that has been claimed, tagged or active. It is used up whatever happens.
+pub(crate) fn recv_claimed(
+    worker: &'static Worker,
+    data: Data,
+    message: MessageId,
+    options: &Options,
+) -> Outcome {
+    let turn = worker.turn();
+    let outcome = Outcome::of(|| {
+        turn.launch_writing((options, Role::Receive, None), data, |state, buffer| {
+            state.engine().recv_claimed(message, buffer)
+        })
+    });
+    if outcome.status().0 < 0 {
+        // It is stale if the receive got as far as the engine.
+        let _ = turn.with(|state| state.engine().discard(message));
+    }
+    outcome
+}
+
+fn always_a_request(callback: OldRecvCallback) -> Options {
+    let mut options = Options::calling(callback, Callback::OldTag);
+    options.needs_request = true;
+    options
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbx(
+    endpoint: &'static Endpoint,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> Outcome {
+    #[inline(never)]
+    fn in_full(endpoint: &'static Endpoint, data: Data, tag: u64, param: Param) -> Outcome {
+        Outcome::of(|| Ok(send(endpoint, data, tag, &Options::plain(param)?)))
+    }
+    // SAFETY: the caller's promise.
+    let data = || unsafe { Data::of(buffer, count, param) };
+    if param.is_plain() && try_send(endpoint, data(), tag) {
+        return Outcome::DONE;
+    }
+    in_full(endpoint, data(), tag, param)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nb(
+    endpoint: &'static Endpoint,
+    buffer: *mut u8,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: OldCallback,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::new(buffer, count, datatype) };
+    if try_send(endpoint, data, tag) {
+        return Outcome::DONE;
+    }
+    send(endpoint, data, tag, &Options::calling(callback, Callback::OldPlain))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbr(
+    endpoint: &'static Endpoint,
+    buffer: *mut u8,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    request: Handle,
+) -> Status {
+    // SAFETY: the caller's promise.
+    send(endpoint, unsafe { Data::new(buffer, count, datatype) }, tag, &Options::at(request))
+        .status()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    endpoint: &'static Endpoint,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::of(buffer, count, param) };
+    Outcome::of(|| send_sync(endpoint, data, tag, &Options::plain(param)?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_sync_nb(
+    endpoint: &'static Endpoint,
+    buffer: *mut u8,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    callback: OldCallback,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::new(buffer, count, datatype) };
+    Outcome::of(|| send_sync(endpoint, data, tag, &Options::calling(callback, Callback::OldPlain)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: &'static Worker,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::of(buffer, count, param) };
+    Outcome::of(|| recv(worker, data, Filter::masked(tag, mask), &Options::tagged(param)?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nb(
+    worker: &'static Worker,
+    buffer: *mut u8,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    callback: OldRecvCallback,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::new(buffer, count, datatype) };
+    Outcome::of(|| recv(worker, data, Filter::masked(tag, mask), &always_a_request(callback)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbr(
+    worker: &'static Worker,
+    buffer: *mut u8,
+    count: usize,
+    datatype: u64,
+    tag: u64,
+    mask: u64,
+    request: Handle,
+) -> Status {
+    // SAFETY: the caller's promise.
+    let (data, mut options) = (unsafe { Data::new(buffer, count, datatype) }, Options::at(request));
+    options.needs_request = true;
+    match Outcome::of(|| recv(worker, data, Filter::masked(tag, mask), &options)).status() {
+        Status::INPROGRESS => Status::OK,
+        error => error,
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_tag_probe_nb(
+    worker: &'static Worker,
+    tag: u64,
+    mask: u64,
+    removes: c_int,
+    info: Option<Out<ucp_tag_recv_info_t>>,
+) -> Message {
+    let filter = Filter::masked(tag, mask);
+    let found = worker.turn().with(|state| match removes {
+        0 => state.engine().probe(filter).map(|found| Some((Message::SEEN, found?))),
+        _ => state
+            .engine()
+            .claim(filter)
+            .map(|found| found.map(|(id, it)| (Message::claimed(id), it))),
+    });
+    // It fails only in a forked child, to which no message comes.
+    let Ok(Some((message, envelope))) = found else { return Message::NONE };
+    fill(info, ucp_tag_recv_info_t { sender_tag: envelope.tag, length: envelope.len });
+    message
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: &'static Worker,
+    buffer: *mut u8,
+    count: usize,
+    message: Message,
+    param: Param,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::of(buffer, count, param) };
+    Outcome::of(|| Ok(recv_claimed(worker, data, message.id(), &Options::tagged(param)?)))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_msg_recv_nb(
+    worker: &'static Worker,
+    buffer: *mut u8,
+    count: usize,
+    datatype: u64,
+    message: Message,
+    callback: OldRecvCallback,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::new(buffer, count, datatype) };
+    recv_claimed(worker, data, message.id(), &always_a_request(callback))
+}

@@ -1,0 +1,170 @@
+//! Workers, and how a call gets at one.
+
+use std::cell::RefCell;
+use std::ops::Deref;
+use std::os::fd::{AsRawFd, RawFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use bellwire::{Address, Waker};
+
+use crate::abi::*;
+use crate::active::MAX_HEADER_BYTES;
+use crate::block::Blocks;
+use crate::context::{Context, look_for_gpus};
+use crate::lock::Lock;
+use crate::request::{MAX_DESCRIPTION_BYTES, Pool};
+use crate::state::State;
+use crate::status::Status;
+use crate::text::{File, Name};
+use crate::{address, wakeup};
+
+/// A `ucp_worker_h` leads to one. Its public fields never change, so any thread may read them.
+pub(crate) struct Worker {
+    thread_mode: u32,
+    lock: Lock,
+    requests: Pool,
+    state: RefCell<State>,
+    pub(crate) address: Address,
+    pub(crate) waker: Waker,
+    pub(crate) fd: RawFd,
+    /// Whether `fd` is in an epoll set of the caller's.
+    pub(crate) has_event_fd: bool,
+    pub(crate) client_id: u64,
+    name: Name,
+}
+
+/// Proves that no other thread is using the worker, or its endpoints and requests: either it holds
+/// the lock, or the worker's thread mode has the caller promise so.
+pub(crate) struct Turn(&'static Worker);
+
+impl Worker {
+    #[inline(always)]
+    fn is_shared(&self) -> bool {
+        self.thread_mode == UCS_THREAD_MODE_MULTI
+    }
+
+    #[inline(always)]
+    pub(crate) fn turn(&'static self) -> Turn {
+        if self.is_shared() {
+            self.lock.acquire();
+        }
+        Turn(self)
+    }
+
+    /// Tries a shortcut, which returns whether it did the job. It is not tried on a worker that needs
+    /// a lock, so a call that starts with this needs no stack frame for one.
+    #[inline(always)]
+    pub(crate) fn shortcut(&self, act: impl FnOnce(&mut State) -> bool) -> bool {
+        !self.is_shared() && self.state.try_borrow_mut().is_ok_and(|mut state| act(&mut state))
+    }
+}
+
+impl Turn {
+    /// Borrows the state for `act`, which runs no callback but `pack` and `unpack`.
+    #[inline(always)]
+    pub(crate) fn with<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
+        #[cold]
+        fn refuse() -> ! {
+            panic!("a worker was called from `pack` or `unpack`, or by two threads at once");
+        }
+        act(&mut self.0.state.try_borrow_mut().unwrap_or_else(|_| refuse()))
+    }
+
+    #[inline(always)]
+    pub(crate) fn worker(&self) -> &'static Worker {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(crate) fn requests(&self) -> &Pool {
+        &self.0.requests
+    }
+}
+
+impl Deref for Turn {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        self.0
+    }
+}
+
+impl Drop for Turn {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0.is_shared() {
+            self.0.lock.release();
+        }
+    }
+}
+
+/// A name that nothing else in this process has.
+pub(crate) fn serial_name() -> String {
+    static NAMES: AtomicU64 = AtomicU64::new(0);
+    format!("{}.{}", std::process::id(), NAMES.fetch_add(1, Relaxed))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_create(
+    context: &Context,
+    params: Input<ucp_worker_params_t>,
+    out: Out<Box<Worker>>,
+) -> Status {
+    Status::of(|| {
+        let thread_mode = params.thread_mode().unwrap_or(UCS_THREAD_MODE_SINGLE);
+        if thread_mode > UCS_THREAD_MODE_MULTI {
+            return Err(Status::INVALID_PARAM.because(format!("{thread_mode} is no thread mode")));
+        }
+        let blocks = Blocks::new(params.am_alignment().unwrap_or(1))?;
+        look_for_gpus();
+        let host = context.host.worker()?;
+        out.write(Box::new(Worker {
+            thread_mode,
+            lock: Lock::default(),
+            requests: Pool::new(context.client_area),
+            address: host.address().clone(),
+            waker: host.waker(),
+            fd: host.as_raw_fd(),
+            has_event_fd: wakeup::join_event_fd(host.as_raw_fd(), params)?,
+            client_id: params.client_id().unwrap_or(0),
+            name: Name::new(params.name(), || host.address().peer_id().to_string()),
+            state: RefCell::new(State::new(host, blocks)),
+        }));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_worker_destroy(worker: NonNull<Worker>) {
+    // SAFETY: the caller's promise, and this use ends before the drop.
+    unsafe { worker.as_ref() }.turn().shut_down();
+    // SAFETY: `ucp_worker_create` boxed it, and the caller has done with it and all that it gave out.
+    drop(unsafe { Box::from_raw(worker.as_ptr()) });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_query(worker: &Worker, mut attr: Output<ucp_worker_attr_t>) -> Status {
+    fill(attr.thread_mode(), worker.thread_mode);
+    fill(attr.max_am_header(), MAX_HEADER_BYTES);
+    fill(attr.name(), worker.name);
+    fill(attr.max_debug_string(), MAX_DESCRIPTION_BYTES);
+    fill(attr.address_length(), worker.address.as_bytes().len());
+    Status::of(|| {
+        attr.address().map_or(Ok(()), |out| address::of(worker).map(|it| _ = out.write(it)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_print_info(worker: &'static Worker, file: File) {
+    let stats = worker.turn().with(|state| state.host.stats().engine);
+    file.describe(&format!(
+        "UCP worker {}, on Bellwire\naddress: {} bytes\nconnections: {}\nrunning operations: {}\n\
+         unexpected messages: {}",
+        worker.name,
+        worker.address.as_bytes().len(),
+        stats.endpoints,
+        stats.pending_requests,
+        stats.unexpected_messages,
+    ));
+}
