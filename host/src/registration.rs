@@ -145,3 +145,8 @@ impl<R: Registrar> Cache<R> {
         &mut self.0.registrar_mut().device
     }
 }
+
+/// Whether caches with these settings get the monitor. If not, they keep only [`Stable`] memory.
+pub fn can_monitor(settings: &Settings) -> bool {
+    Watcher::new(settings).has_monitor()
+}

@@ -2,15 +2,18 @@
 
 #![deny(unsafe_code)]
 
+mod config;
+mod doctor;
 mod info;
 mod perf;
 mod run;
 
 use std::ffi::OsStr;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 /// Bellwire moves messages between threads, processes and machines. BELLWIRE_* variables change its settings.
 #[derive(Parser)]
@@ -22,6 +25,15 @@ enum Command {
     Perf(perf::Options),
     /// Start the ranks of a job on this machine
     Run(run::Options),
+    /// Print every setting as TOML, with where its value came from
+    Config,
+    /// Check this machine and each transport, and say how to mend what is wrong
+    Doctor,
+    /// Print a script that completes this command in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: Shell,
+    },
     /// The process that `perf` starts
     #[command(hide = true)]
     PerfPeer,
@@ -33,6 +45,9 @@ fn main() -> ExitCode {
         Command::Info => info::run().map(done),
         Command::Perf(options) => perf::lead(&options).map(done),
         Command::Run(options) => run::run(&options),
+        Command::Config => config::run().map(done),
+        Command::Doctor => doctor::run().map(done),
+        Command::Completions { shell } => complete(shell).map(done),
         Command::PerfPeer => perf::follow().map(done),
     };
     match result {
@@ -46,6 +61,13 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn complete(shell: Shell) -> anyhow::Result<()> {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "bellwire", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
 
 /// Says why a user's program did not start, and returns the code that a shell would.

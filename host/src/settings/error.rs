@@ -1,5 +1,7 @@
 //! What is said about a key or a value that cannot be used.
 
+use std::path::PathBuf;
+
 use super::PREFIX;
 
 /// A setting cannot be used. The message says where it came from and what would be valid.
@@ -30,6 +32,15 @@ pub enum SettingsError {
         /// What the setting accepts.
         valid: String,
     },
+    /// The file cannot be read, or has a fault.
+    #[error("cannot use the settings in {path:?}: {problem}")]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong, and on which line.
+        problem: String,
+    },
 }
 
 impl SettingsError {
@@ -40,12 +51,17 @@ impl SettingsError {
     }
 
     pub(super) fn unknown(name: &str, choices: Vec<String>) -> Self {
-        // The prefix that all variables share would make short ones look alike.
-        let stem = |name: &str| name.trim_start_matches(PREFIX).to_lowercase();
-        let likeness = |choice: &str| strsim::jaro_winkler(&stem(name), &stem(choice));
-        let nearest = choices.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-        Self::Unknown { name: name.into(), nearest: nearest.cloned().unwrap_or_default(), choices }
+        let nearest = nearest(name, choices.iter().map(String::as_str)).into();
+        Self::Unknown { name: name.into(), nearest, choices }
     }
+}
+
+/// The choice that is spelt most like `name`.
+pub(super) fn nearest<'a>(name: &str, choices: impl Iterator<Item = &'a str>) -> &'a str {
+    // The prefix that all variables share would make short ones look alike.
+    let stem = |name: &str| name.trim_start_matches(PREFIX).to_lowercase();
+    let likeness = |choice: &str| strsim::jaro_winkler(&stem(name), &stem(choice));
+    choices.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }
 
 /// Why some text is not a usable value.

@@ -1,13 +1,16 @@
-//! Settings from text and back to text: by key, from the environment, and as a listing.
+//! Settings from text and back to text: by key, from a file and the environment, and as a listing.
 
 mod error;
 mod fabric;
+mod file;
 mod format;
 mod table;
 mod transports;
 mod units;
 
+use std::collections::HashMap;
 use std::env;
+use std::path::Path;
 
 pub use self::error::{ParseError, SettingsError};
 pub use self::table::Settings;
@@ -17,6 +20,10 @@ pub(crate) use self::transports::TransportSet;
 pub use self::units::ByteSize;
 
 const PREFIX: &str = "BELLWIRE_";
+const FILE_VARIABLE: &str = "BELLWIRE_CONFIG";
+
+/// Where each setting that is not a default came from, by key.
+type Origins = HashMap<&'static str, String>;
 
 /// One line of [`Settings::list`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,15 +42,30 @@ pub struct Setting {
 }
 
 impl Settings {
-    /// The defaults, changed by any `BELLWIRE_*` variables. An empty variable counts as unset.
+    /// The defaults, changed by the TOML file that `BELLWIRE_CONFIG` names, and then by any other
+    /// `BELLWIRE_*` variables. An empty variable counts as unset.
     ///
     /// # Errors
     ///
-    /// [`SettingsError`] for a bad value, or a variable with that prefix that names no setting.
-    /// `BELLWIRE_CACHE` and `BELLWIRE_TEST_*` belong to scripts and tests, and are passed over.
+    /// [`SettingsError`] for a bad file or value, or a variable with that prefix that names no
+    /// setting. `BELLWIRE_CACHE` and `BELLWIRE_TEST_*` belong to scripts and tests, and are passed
+    /// over.
     pub fn from_env() -> Result<Self, SettingsError> {
-        let mut settings = Self::default();
-        for (name, value) in env::vars_os() {
+        Ok(Self::from_env_with_origins()?.0)
+    }
+
+    /// [`from_env`](Self::from_env), and for each key that was given, the variable or the line of the
+    /// file that its value came from.
+    ///
+    /// # Errors
+    ///
+    /// As for `from_env`.
+    pub fn from_env_with_origins() -> Result<(Self, HashMap<&'static str, String>), SettingsError> {
+        let (mut settings, mut origins) = (Self::default(), Origins::new());
+        if let Some(path) = env::var_os(FILE_VARIABLE).filter(|path| !path.is_empty()) {
+            origins = settings.read_file(path.as_ref())?;
+        }
+        for (name, value) in env::vars_os().filter(|(name, _)| name != FILE_VARIABLE) {
             let name = name.to_string_lossy();
             match name.strip_prefix(PREFIX) {
                 Some(rest) if rest != "CACHE" && !rest.starts_with("TEST_") => {}
@@ -55,9 +77,26 @@ impl Settings {
             })?;
             if !value.trim().is_empty() {
                 row.set(&mut settings, &name, &value)?;
+                origins.insert(row.key, name.into());
             }
         }
-        Ok(settings)
+        Ok((settings, origins))
+    }
+
+    fn read_file(&mut self, path: &Path) -> Result<Origins, SettingsError> {
+        let mut origins = Origins::new();
+        for file::Entry { key, value, line } in file::read(path)? {
+            let refuse = |problem| SettingsError::File {
+                path: path.into(),
+                problem: format!("line {line}: {problem}"),
+            };
+            let row = Row::by_key(&key).map_err(|error| refuse(error.to_string()))?;
+            row.set(self, row.key, &value).map_err(|error| refuse(error.to_string()))?;
+            if origins.insert(row.key, format!("{path:?}, line {line}")).is_some() {
+                return Err(refuse(format!("{} is set twice", row.key)));
+            }
+        }
+        Ok(origins)
     }
 
     /// Changes one setting from text.
@@ -69,8 +108,7 @@ impl Settings {
     ///
     /// [`SettingsError`] for an unknown key or a bad value. Nothing is changed.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), SettingsError> {
-        let clean = key.trim().to_ascii_lowercase().replace('-', "_");
-        let row = Row::find(key, &clean, |row| row.key.into())?;
+        let row = Row::by_key(key)?;
         row.set(self, row.key, value)
     }
 
@@ -83,6 +121,11 @@ impl Settings {
             valid: (row.valid)(),
             description: row.description,
         })
+    }
+
+    /// Whether the `transports` setting includes `kind`.
+    pub fn allows(&self, kind: TransportKind) -> bool {
+        self.transports.contains(kind)
     }
 
     /// Checks what the builder methods were given. Text is checked as it is read.
@@ -104,6 +147,10 @@ impl Row {
     ) -> Result<&'static Self, SettingsError> {
         let row = ROWS.iter().find(|row| name_of(row) == wanted);
         row.ok_or_else(|| SettingsError::unknown(given, ROWS.iter().map(name_of).collect()))
+    }
+
+    fn by_key(key: &str) -> Result<&'static Self, SettingsError> {
+        Self::find(key, &key.trim().to_ascii_lowercase().replace('-', "_"), |row| row.key.into())
     }
 
     fn variable(&self) -> String {

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use super::ParseError;
+use super::error::nearest;
 
 /// A way for messages to travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +49,10 @@ impl FromStr for TransportKind {
         let kind = Self::ALL.iter().find(|kind| kind.name().eq_ignore_ascii_case(name));
         kind.copied().ok_or_else(|| {
             let names = TransportSet::all().join(", ");
-            ParseError::new(format!("{text:?} is not one of the transports {names}"))
+            let nearest = nearest(text, Self::ALL.iter().map(|kind| kind.name()));
+            ParseError::new(format!(
+                "{text:?} is not one of the transports {names}; did you mean {nearest}?"
+            ))
         })
     }
 }

@@ -1,0 +1,81 @@
+//! The TOML file of settings. `docs/settings.md` describes it.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use toml::de::{DeTable, DeValue};
+
+use super::{ByteSize, SettingsError};
+
+const MAX_SIZE: ByteSize = ByteSize(1 << 20);
+
+/// One key of a file, with its value as a variable would have it.
+pub(super) struct Entry {
+    pub(super) key: String,
+    pub(super) value: String,
+    pub(super) line: usize,
+}
+
+/// The entries of a file, in its order.
+pub(super) fn read(path: &Path) -> Result<Vec<Entry>, SettingsError> {
+    let refuse = |problem| SettingsError::File { path: path.into(), problem };
+    let text = read_text(path).map_err(|error| refuse(error.to_string()))?;
+    let table = DeTable::parse(&text).map_err(|error| {
+        let line = line_of(&text, error.span().map_or(0, |span| span.start));
+        refuse(format!("line {line}: {}", error.message()))
+    })?;
+    let mut entries = Vec::new();
+    flatten(&text, "", table.get_ref(), &mut entries).map_err(refuse)?;
+    entries.sort_by_key(|entry| entry.line);
+    Ok(entries)
+}
+
+fn read_text(path: &Path) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_SIZE.0 as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > MAX_SIZE.0 {
+        return Err(io::Error::other(format!("it is larger than the limit of {MAX_SIZE}")));
+    }
+    String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8"))
+}
+
+fn line_of(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+}
+
+/// A table's name is the first word of its keys.
+fn flatten(
+    text: &str,
+    prefix: &str,
+    table: &DeTable<'_>,
+    entries: &mut Vec<Entry>,
+) -> Result<(), String> {
+    for (key, value) in table {
+        let (line, key) = (line_of(text, key.span().start), format!("{prefix}{}", key.get_ref()));
+        if let DeValue::Table(table) = value.get_ref() {
+            flatten(text, &format!("{key}_"), table, entries)?;
+            continue;
+        }
+        let value = as_text(value.get_ref()).ok_or_else(|| {
+            format!("line {line}: {key:?} is not text, a number, true, false or a list of those")
+        })?;
+        entries.push(Entry { key, value, line });
+    }
+    Ok(())
+}
+
+fn as_text(value: &DeValue<'_>) -> Option<String> {
+    Some(match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Integer(number) => {
+            i128::from_str_radix(number.as_str(), number.radix()).ok()?.to_string()
+        }
+        DeValue::Float(number) => number.to_string(),
+        DeValue::Boolean(switch) => switch.to_string(),
+        DeValue::Array(items) => {
+            items.iter().map(|item| as_text(item.get_ref())).collect::<Option<Vec<_>>>()?.join(",")
+        }
+        DeValue::Datetime(_) | DeValue::Table(_) => return None,
+    })
+}
