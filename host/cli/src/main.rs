@@ -4,6 +4,7 @@
 
 mod config;
 mod doctor;
+mod exec;
 mod info;
 mod perf;
 mod run;
@@ -34,6 +35,8 @@ enum Command {
         #[arg(ignore_case = true)]
         shell: Shell,
     },
+    /// Run an MPI or OpenSHMEM job on Bellwire, as in `bellwire exec -- mpirun -n 4 ./app`
+    Exec(exec::Options),
     /// The process that `perf` starts
     #[command(hide = true)]
     PerfPeer,
@@ -48,6 +51,7 @@ fn main() -> ExitCode {
         Command::Config => config::run().map(done),
         Command::Doctor => doctor::run().map(done),
         Command::Completions { shell } => complete(shell).map(done),
+        Command::Exec(options) => exec::run(&options),
         Command::PerfPeer => perf::follow().map(done),
     };
     match result {

@@ -1,0 +1,69 @@
+#include <pthread.h>
+
+#include "cases.h"
+
+enum { THREADS = 4, ROUNDS = 30, LONG = 80000, SHARED_TAG = THREADS };
+
+static MPI_Win window;
+/* Open MPI can crash, on UCX too, if one thread flushes while another first uses a window. */
+static pthread_mutex_t window_lock = PTHREAD_MUTEX_INITIALIZER;
+
+struct thread {
+    pthread_t handle;
+    MPI_Comm own;
+    int index;
+    long taken;
+};
+
+static void *work(void *argument) {
+    struct thread *self = argument;
+    char *out = pattern(LONG, rank * THREADS + self->index), *in = malloc(LONG);
+    for (int round = 0; round < ROUNDS; round++) {
+        int length = round % 5 ? round : LONG, tag = self->index;
+        memset(in, 0, length);
+        MPI_Sendrecv(out, length, MPI_BYTE, next, tag, in, LONG, MPI_BYTE, previous, tag, WORLD,
+                     MPI_STATUS_IGNORE);
+        CHECK(matches(in, length, previous * THREADS + self->index));
+
+        /* The threads compete for these, and each must be taken once. */
+        long number = round * THREADS + self->index, taken, one = 1;
+        MPI_Request request;
+        MPI_Message message;
+        MPI_Isend(&number, 1, MPI_LONG, next, SHARED_TAG, WORLD, &request);
+        MPI_Mprobe(MPI_ANY_SOURCE, SHARED_TAG, WORLD, &message, MPI_STATUS_IGNORE);
+        MPI_Mrecv(&taken, 1, MPI_LONG, &message, MPI_STATUS_IGNORE);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        self->taken += taken;
+
+        if (round % 10) continue;
+        pthread_mutex_lock(&window_lock);
+        MPI_Accumulate(&one, 1, MPI_LONG, next, 0, 1, MPI_LONG, MPI_SUM, window);
+        MPI_Win_flush(next, window);
+        pthread_mutex_unlock(&window_lock);
+        MPI_Allreduce(MPI_IN_PLACE, &number, 1, MPI_LONG, MPI_SUM, self->own);
+        EQUAL(number, (round * THREADS + self->index) * size);
+    }
+    free(out), free(in);
+    return NULL;
+}
+
+void threads(void) {
+    struct thread all[THREADS] = {0};
+    long counter = 0, taken = 0, sent = THREADS * ROUNDS;
+    MPI_Win_create(&counter, sizeof counter, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_lock_all(0, window);
+    EACH(thread, all) {
+        thread->index = thread - all;
+        MPI_Comm_dup(WORLD, &thread->own);
+    }
+    EACH(thread, all) EQUAL(pthread_create(&thread->handle, NULL, work, thread), 0);
+    EACH(thread, all) {
+        EQUAL(pthread_join(thread->handle, NULL), 0);
+        taken += thread->taken;
+    }
+    EACH(thread, all) MPI_Comm_free(&thread->own);
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
+    EQUAL(taken, sent * (sent - 1) / 2);
+    EQUAL(counter, sent / 10);
+}
