@@ -84,6 +84,60 @@ pub enum Error {
     /// Only this endpoint has ended, and the peer can be connected again.
     #[error("the NIC's queue failed: {0}")]
     Queue(Fault),
+    /// A member of a group called another collective, or gave it another root or length.
+    #[error("the members' calls do not match in kind, root or length")]
+    Mismatch,
+    /// Its own call was interrupted, timed out or ran out of memory.
+    #[error("the member gave up a collective")]
+    Abandoned,
+    /// Another member knows why, or the endpoint ended too long ago to tell.
+    #[error("the member is out of reach")]
+    Unreachable,
+    /// A group or a collective was given something that it cannot take.
+    #[error("{0}")]
+    Misuse(Misuse),
+}
+
+/// What is wrong with a group or a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Misuse {
+    /// See the message.
+    #[error("the group has no such rank")]
+    Rank,
+    /// See the message.
+    #[error("the lengths of the input and the output do not fit each other or the group")]
+    Length,
+    /// See the message.
+    #[error("there must be one range for each rank, inside the buffer")]
+    Ranges,
+    /// See the message.
+    #[error("the collective needs a reduction")]
+    NoReduction,
+    /// Scans are not, nor is an allgather or an alltoall in place.
+    #[error("the operation is not defined between two groups")]
+    BetweenGroups,
+    /// See the message.
+    #[error("a group has from 1 to 1,048,576 members, and an inter-group some on each side")]
+    Size,
+    /// See the message.
+    #[error("a group must list this worker on its own side, and no member twice")]
+    Members,
+    /// The number of a group that has failed is never free again.
+    #[error("a group's number must be below 1024 and not in use")]
+    Number,
+    /// Free some, and make one at a time.
+    #[error("a member has 3072 derived groups, or is making another")]
+    TooManyGroups,
+    /// Wait for the oldest.
+    #[error("a collective is still running 65,536 calls later")]
+    TooManyCalls,
+    /// Exclude fewer.
+    #[error("no provider offers the collective for this group")]
+    NoProvider,
+    /// It passes a buffer's end, writes the input, or names a rank that is not another member.
+    #[error("a provider has planned an impossible step")]
+    BadStep,
 }
 
 /// Why a connection was not made.
@@ -178,6 +232,12 @@ pub enum Fault {
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         Self::Queue(fault)
+    }
+}
+
+impl From<Misuse> for Error {
+    fn from(misuse: Misuse) -> Self {
+        Self::Misuse(misuse)
     }
 }
 

@@ -5,6 +5,7 @@
 //!
 //! | module | job |
 //! |---|---|
+//! | [`coll`] | groups, and collectives as schedules over a worker |
 //! | [`proto`] | the worker: tagged and active messages, streams, one-sided operations |
 //! | [`transport`] | what the worker sends through: loopback, shared memory, mlx5 |
 //! | [`mlx5`] | a ConnectX NIC's work requests, completions and queues |
@@ -34,6 +35,7 @@
 
 pub mod arbiter;
 mod array;
+pub mod coll;
 pub mod datatype;
 mod error;
 mod list;
@@ -50,7 +52,7 @@ pub mod transport;
 pub mod tray;
 mod view;
 
-pub use error::{Error, Fault, Refusal, Violation};
+pub use error::{Error, Fault, Misuse, Refusal, Violation};
 #[cfg(loom)]
 pub use sync::modelled_barrier;
 pub use view::View;

@@ -114,6 +114,7 @@ impl<P: Platform> Worker<P> {
             }
             State::Getting => self.transport.stop_get(link, index),
             State::Accessing => {}
+            State::Custom if request.detail != 0 => {}
             State::Offered => {
                 if request.flags.contains(Flags::EXPOSED)
                     && self.transport.revoke(link, request.key)

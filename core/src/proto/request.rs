@@ -77,7 +77,7 @@ pub(super) enum Phase {
 pub(super) enum State {
     /// The protocol has nothing to do.
     Idle,
-    /// An operation of the caller's own.
+    /// An operation of the caller's own. It is a compound one if its `detail` is not zero.
     Custom,
     /// A flush of the worker, which waits for one of each endpoint.
     Gathering,
@@ -562,5 +562,34 @@ impl<P: Platform> Worker<P> {
         request.ok_or(Error::StaleHandle)?;
         self.end(id.index(), result);
         Ok(())
+    }
+
+    /// Starts a request for an operation that the caller makes of other requests. Since those have
+    /// its buffers, an [`interruption`](Self::interruption) does not end it: only
+    /// [`end_compound`](Self::end_compound) does, or the loss of the transport.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`].
+    #[inline]
+    pub fn start_compound(&mut self) -> Result<RequestId, Error> {
+        let (index, request) = self.requests.open(&mut self.arbiter)?;
+        (request.state, request.detail, request.peer) = (State::Custom, 1, EndpointId::NONE);
+        Ok(request.id(index))
+    }
+
+    /// Why a compound request should end, if it has been interrupted or its deadline has passed.
+    #[inline]
+    pub fn interruption(&mut self, id: RequestId) -> Option<Error> {
+        self.requests.find(id).filter(|request| request.is_stopped())?.result.err()
+    }
+
+    /// Ends a compound request, unless it has ended. `word` is the tag of its completion.
+    #[inline]
+    pub fn end_compound(&mut self, id: RequestId, word: u64, result: Result<(), Error>) {
+        if let Some(request) = self.requests.find(id).filter(|it| it.state == State::Custom) {
+            (request.state, request.tag, request.len) = (State::Idle, word, 0);
+            self.report(id.index(), result);
+        }
     }
 }
