@@ -207,6 +207,11 @@ impl Address {
         machines[0] != machines[1] && !machines.contains(&0)
     }
 
+    /// The same for all workers on one kernel, and 0 for those that reach no other.
+    pub(crate) fn machine(&self) -> u64 {
+        self.fields.machine.get()
+    }
+
     pub(crate) fn worker(&self) -> WorkerId {
         self.fields.worker
     }

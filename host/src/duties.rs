@@ -1,5 +1,5 @@
 //! What a worker does beside moving messages: it takes in orphans, keeps the deadline of blocking
-//! calls, polls users' operations, and acts on the engine's queue of completions.
+//! calls, polls users' operations and collectives, and acts on the engine's queue of completions.
 //!
 //! All of it hangs on one branch of a step, which a program that uses none of it never takes.
 
@@ -134,16 +134,19 @@ impl Worker {
         }
         // A callback may have dropped a receive.
         has_worked |= self.take_in_orphans() | self.poll_engine();
+        has_worked |= self.has_collectives() && self.advance_collectives();
         if let Some(record) = &mut self.duties.has_worked {
             *record |= has_worked;
         }
         self.duties.review();
+        self.duties.is_busy |= self.has_collectives();
         has_worked
     }
 
     /// Whether a step would find a duty to do.
     pub(crate) fn has_duties_due(&mut self) -> bool {
         self.orphanage.has_new()
+            || self.tend_groups()
             || self.collect_ends()
             || !(self.duties.due.is_empty() || self.duties.holds_callbacks)
     }

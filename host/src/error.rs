@@ -23,6 +23,12 @@ pub enum Error {
         /// Why no more.
         cause: Cause,
     },
+    /// A collective has failed, and its group with it.
+    #[error(transparent)]
+    Collective(#[from] crate::coll::Failure),
+    /// A provider of collectives cannot be used.
+    #[error(transparent)]
+    Provider(#[from] crate::coll::ProviderError),
     /// The bytes are not an address that this release can use.
     #[error(transparent)]
     Address(#[from] AddressError),
@@ -73,6 +79,7 @@ impl Error {
         match *self {
             Self::Truncated(_) => Some(Cause::Truncated),
             Self::Failed(cause) | Self::Partial { cause, .. } => Some(cause),
+            Self::Collective(failure) => Some(failure.cause),
             _ => None,
         }
     }

@@ -27,6 +27,7 @@
 //! | move long messages fastest | [`Context::buffer`] |
 //! | move a stream of bytes | [`send_stream`](Worker::send_stream), [`recv_stream`](Worker::recv_stream) |
 //! | send what is not in one piece | [`datatype`] |
+//! | compute across the ranks of a job | [`World`], [`allreduce`](Worker::allreduce), [`Group`], [`coll`] |
 //! | follow many operations | [`wait_any`](Worker::wait_any), [`RequestSet`], [`then`](Worker::then), [`Operation`] |
 //! | stop waiting | [`with_deadline`](Worker::with_deadline), [`interrupt`](Worker::interrupt) |
 //! | use one worker from many threads, or await it | [`SharedWorker`] |
@@ -42,13 +43,13 @@ mod address;
 mod buffer;
 mod cancel;
 mod choice;
+pub mod coll;
 mod context;
 mod custom;
 pub mod datatype;
 mod duties;
 mod error;
 mod explain;
-#[cfg_attr(not(test), expect(dead_code))]
 mod launch;
 mod links;
 mod listener;
@@ -86,9 +87,10 @@ pub use bellwire_core::proto::{
     EndpointId as Endpoint, Envelope, Fill, Filter, Kept, Path, Signal, Stats as EngineStats,
 };
 pub use bellwire_core::region::{Atomic, AtomicOp, KeyError, Rights, Word};
-pub use bellwire_core::{Error as Cause, Refusal, View, Violation};
+pub use bellwire_core::{Error as Cause, Misuse, Refusal, View, Violation};
 pub use buffer::Buffer;
 pub use cancel::Interrupter;
+pub use coll::{Group, World};
 pub use context::Context;
 pub use custom::{Completer, Custom, Operation};
 pub use error::{Error, Result};

@@ -8,6 +8,7 @@ use std::time::Duration;
 use bellwire_core::proto::{Config, Progress};
 use bellwire_core::transport::Link;
 
+use crate::coll::Groups;
 use crate::context::Shared;
 use crate::duties::{Caller, Duties};
 use crate::links::Links;
@@ -40,6 +41,7 @@ pub struct Worker {
     pub(crate) pages: Pages,
     pub(crate) initiator: Native<Initiator>,
     pub(crate) failures: VecDeque<(Endpoint, Cause)>,
+    pub(crate) groups: Native<Option<Box<Groups>>>,
     links: Links,
 }
 
@@ -84,6 +86,7 @@ impl Worker {
             pages,
             initiator,
             failures: VecDeque::new(),
+            groups: Native::new(None),
             links,
         })
     }
@@ -222,6 +225,8 @@ impl Drop for Worker {
             return;
         }
         self.duties.holds_callbacks = true;
+        // No collective takes another step, but peers may still write its memory.
+        let groups = self.groups.take();
         let shut_down = |worker: &mut Self| worker.engine.shut_down().then_some(());
         let guard = NoUnwinding;
         let is_quiet = guard.end(self.block_on(Some(DROP_PATIENCE), shut_down)).is_some();
@@ -229,6 +234,7 @@ impl Drop for Worker {
             self.orphanage.close();
         } else {
             self.duties.leak();
+            groups.into_iter().for_each(|groups| groups.leak());
             log::warn!(
                 "a peer is stopped in the middle of a write, so this worker's buffers are leaked"
             );

@@ -44,6 +44,7 @@ fn unusual() -> Settings {
         .connect_timeout(Duration::from_millis(101))
         .peer_timeout(Duration::from_secs(2))
         .listener_key_file("/run/key")
+        .providers(["-node", "trace=-5"])
         .rdma_devices(["mlx5_1:2", "rxe0"])
         .rdma_lanes(1)
         .rdma_receives(129)

@@ -26,7 +26,7 @@ pub(super) trait Format {
     fn valid(&self) -> String;
 }
 
-fn require(condition: bool, otherwise: &str) -> Result<(), ParseError> {
+pub(super) fn require(condition: bool, otherwise: &str) -> Result<(), ParseError> {
     if condition { Ok(()) } else { Err(ParseError::new(otherwise)) }
 }
 
@@ -36,7 +36,7 @@ fn within<T: PartialOrd>(range: &RangeInclusive<T>, value: &T) -> Result<(), Par
 }
 
 /// The items of a list, between commas or white space.
-fn items(text: &str) -> impl Iterator<Item = &str> {
+pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(|c: char| c == ',' || c.is_whitespace()).filter(|item| !item.is_empty())
 }
 

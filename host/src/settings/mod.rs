@@ -4,6 +4,7 @@ mod error;
 mod fabric;
 mod file;
 mod format;
+mod providers;
 mod table;
 mod transports;
 mod units;
@@ -13,6 +14,7 @@ use std::env;
 use std::path::Path;
 
 pub use self::error::{ParseError, SettingsError};
+pub(crate) use self::providers::{ProviderRules, Verdict};
 pub use self::table::Settings;
 use self::table::{ROWS, Row};
 pub use self::transports::TransportKind;

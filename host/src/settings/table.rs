@@ -12,6 +12,7 @@ use super::fabric::{Partition, RdmaPorts};
 use super::format::{
     Addresses, Auto, Count, Devices, Format, OptionalPath, Ports, Size, Switch, Time, Transports,
 };
+use super::providers::{ProviderRules, Providers};
 use super::{ParseError, TransportKind, TransportSet};
 
 /// One setting, with its type erased.
@@ -179,6 +180,13 @@ settings! {
         /// A file with a key that listeners and their clients must share.
         listener_key_file: Option<PathBuf> = None, OptionalPath,
             |file: impl Into<PathBuf>| Some(file.into());
+
+        /// Which providers of collectives are included, as in `trace`, excluded, as in `-node`, or
+        /// given another priority, as in `node=5`.
+        providers: ProviderRules = ProviderRules::default(), Providers,
+            |rules: impl IntoIterator<Item = impl Into<String>>| {
+                ProviderRules(rules.into_iter().map(Into::into).collect())
+            };
 
         /// The RDMA devices or ports to use, in the order in which they pair with a peer's.
         rdma_devices: Vec<String> = Vec::new(), RdmaPorts,

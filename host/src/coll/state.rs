@@ -1,0 +1,169 @@
+//! What a worker keeps once it has a group or a provider.
+
+use bellwire_core::coll::{Collectives, NodeAware, Provider, Standard};
+
+use super::run::Company;
+use super::trace::Trace;
+use crate::launch::Job;
+use crate::os::Pages;
+use crate::settings::{ProviderRules, Verdict};
+use crate::transports::{Destination, Engine};
+use crate::worker::NoUnwinding;
+use crate::{Address, Cause, Endpoint, Error, Refusal, Result, Worker};
+
+pub(crate) struct Groups {
+    pub(super) collectives: Collectives<Pages>,
+    pub(super) directory: Directory,
+    pub(super) company: Company,
+    /// Of every provider that has been offered, even if the settings leave it out.
+    names: Vec<&'static str>,
+}
+
+/// The members of all a worker's groups, by their numbers.
+#[derive(Default)]
+pub(super) struct Directory {
+    pub(super) entries: Vec<Entry>,
+    pub(super) job: Option<Job>,
+}
+
+#[derive(Clone)]
+pub(super) enum Entry {
+    /// A rank of the job, whose launcher has its address.
+    Rank(u32),
+    Address(Box<Address>),
+    /// It is kept when it ends, so that its cause is not mistaken for a refusal.
+    Endpoint(Endpoint),
+}
+
+impl Directory {
+    /// The endpoint of a member, which is connected on first use.
+    pub(super) fn connect(&mut self, engine: &mut Engine, member: u32) -> Result<Endpoint> {
+        let entry = self.entries.get_mut(member as usize).ok_or(Cause::StaleHandle)?;
+        let address = match &*entry {
+            &Entry::Endpoint(endpoint) => return Ok(endpoint),
+            Entry::Address(address) => Address::clone(address),
+            &Entry::Rank(rank) => self.job.as_mut().ok_or(Cause::StaleHandle)?.address(rank)?,
+        };
+        let endpoint = engine.connect(&Destination::Worker(address))?;
+        *entry = Entry::Endpoint(endpoint);
+        Ok(endpoint)
+    }
+
+    /// [`connect`](Self::connect) as the engine's collectives want it.
+    #[inline(always)]
+    pub(super) fn connector(&mut self) -> impl FnMut(&mut Engine, u32) -> Result<Endpoint, Cause> {
+        |engine, member| self.connect(engine, member).map_err(cause_of)
+    }
+}
+
+/// A collective can carry only a cause, so the details go to the log.
+#[cold]
+fn cause_of(error: Error) -> Cause {
+    error.cause().unwrap_or_else(|| {
+        log::warn!("a member of a group is out of reach: {error}");
+        Cause::Refused(if error.is_lack() {
+            Refusal::OutOfResources
+        } else {
+            Refusal::NoSuchWorker
+        })
+    })
+}
+
+impl Groups {
+    fn add(&mut self, provider: &'static dyn Provider, verdict: Verdict) -> Result<()> {
+        if let Verdict::Included(priority) = verdict {
+            self.collectives.add_provider(provider, priority)?;
+        }
+        self.names.push(provider.name());
+        Ok(())
+    }
+
+    /// Forgets the scratch memory, which a peer may still write.
+    pub(crate) fn leak(self) {
+        std::mem::forget(self.collectives);
+    }
+}
+
+impl Worker {
+    /// Adds a source of algorithms for the groups that are made from now on, unless the `providers`
+    /// setting excludes it. If one of its methods panics, the process aborts.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Provider`], as for one that was built for another interface version.
+    pub fn add_provider(&mut self, provider: &'static dyn Provider) -> Result<()> {
+        let verdict = self.provider_rules().verdict(provider.name(), true);
+        self.groups_or_new()?.add(provider, verdict)
+    }
+
+    fn provider_rules(&self) -> &ProviderRules {
+        &self.engine.transport().policy.settings.providers
+    }
+
+    fn groups_or_new(&mut self) -> Result<&mut Groups> {
+        if self.groups.is_inherited() {
+            return Err(Cause::Forked.into());
+        }
+        if self.groups.is_none() {
+            let collectives = Collectives::new(self.pages.clone());
+            let mut groups = Groups {
+                collectives,
+                directory: Directory::default(),
+                company: Company::default(),
+                names: Vec::new(),
+            };
+            let own: [(&dyn Provider, _); 3] =
+                [(&Standard, true), (&NodeAware, true), (&Trace, false)];
+            for (provider, is_default) in own {
+                groups.add(provider, self.provider_rules().verdict(provider.name(), is_default))?;
+            }
+            *self.groups = Some(Box::new(groups));
+        }
+        Ok(self.groups.as_mut().ok_or(Cause::StaleHandle)?)
+    }
+
+    /// The state, once it is sure that the settings name no provider that is missing.
+    pub(super) fn groups_to_add_to(&mut self) -> Result<&mut Groups> {
+        let names = self.groups_or_new()?.names.clone();
+        self.provider_rules().check_names(&names)?;
+        self.groups_or_new()
+    }
+
+    /// Runs collectives' code, which may call a provider or an operator while buffers are lent.
+    #[inline(always)]
+    pub(super) fn with_groups<T>(
+        &mut self,
+        code: impl FnOnce(&mut Groups, &mut Engine) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
+        if self.groups.is_inherited() {
+            return Err(Cause::Forked);
+        }
+        let groups = self.groups.as_deref_mut().ok_or(Cause::StaleHandle)?;
+        let guard = NoUnwinding;
+        guard.end(code(groups, &mut self.engine))
+    }
+
+    /// Takes the steps that collectives can, and returns whether there were any.
+    #[inline(never)]
+    pub(crate) fn advance_collectives(&mut self) -> bool {
+        let advance = |groups: &mut Groups, engine: &mut Engine| {
+            Ok(groups.collectives.advance(engine, groups.directory.connector()))
+        };
+        self.with_groups(advance) == Ok(true)
+    }
+
+    /// Whether any is running.
+    pub(crate) fn has_collectives(&self) -> bool {
+        self.groups.as_ref().is_some_and(|groups| !groups.collectives.is_idle())
+    }
+
+    /// Does what collectives need before a sleep, and returns whether there was anything.
+    pub(crate) fn tend_groups(&mut self) -> bool {
+        let relay = |groups: &mut Groups, engine: &mut Engine| {
+            Ok(groups.collectives.relay(engine, groups.directory.connector()))
+        };
+        let has_worked = (self.with_groups(relay) == Ok(true)) | self.advance_collectives();
+        self.duties.is_busy |= has_worked;
+        has_worked
+    }
+}
