@@ -1,5 +1,7 @@
 //! The suites over shared memory, with every worker in one thread and a model of the system.
 
+#[path = "common/collectives.rs"]
+mod collectives;
 mod suite;
 
 use std::cell::RefCell;
@@ -228,6 +230,11 @@ mod roomy {
     use super::Machine;
 
     crate::suite::tests!(Machine<false>: frames, fetches, messages, data, memory, peers, chaos);
+}
+
+#[test]
+fn every_collective_matches_its_definition() {
+    collectives::run_every_case::<Machine<false>>();
 }
 
 mod cramped {

@@ -2,7 +2,7 @@
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a different part")]
 
-mod heap;
+pub(crate) mod heap;
 
 pub(crate) use heap::{Heap, POISON};
 use proptest::test_runner::{Config, RngSeed};

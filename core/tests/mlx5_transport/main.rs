@@ -2,6 +2,8 @@
 
 mod access;
 mod chaos;
+#[path = "../common/collectives.rs"]
+mod collectives;
 mod hosted;
 mod network;
 mod recovery;
@@ -30,6 +32,11 @@ macro_rules! for_both {
 }
 
 use for_both;
+
+#[test]
+fn every_collective_matches_its_definition() {
+    collectives::run_every_case::<network::Dc>();
+}
 
 macro_rules! suites {
     ($($module:ident: $fixture:ident: $($group:ident),+;)+) => {$(

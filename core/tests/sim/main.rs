@@ -15,6 +15,11 @@
 
 #[path = "../common/buffer.rs"]
 mod buffer;
+#[path = "../common/cases.rs"]
+mod cases;
+#[path = "../common/cluster.rs"]
+mod cluster;
+mod collectives;
 #[path = "../common/mod.rs"]
 mod common;
 mod cuts;
@@ -32,6 +37,7 @@ mod world;
 
 use fastrand::Rng;
 
+use crate::common::heap;
 use crate::cuts::{CUT, DEATH, all_states};
 use crate::model::{Role, Wanted};
 use crate::world::{Counts, World};

@@ -9,6 +9,7 @@ mod heap;
 #[allow(dead_code, reason = "each test binary uses a part")]
 mod system;
 
+mod collectives;
 mod custom;
 mod datatypes;
 mod deadlines;

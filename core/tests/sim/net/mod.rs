@@ -141,6 +141,9 @@ pub(crate) struct Net {
     pub(crate) registered: HashMap<Key, NonNull<[u8]>>,
     /// A node whose transport is lost at its next poll.
     pub(crate) losing: Option<usize>,
+    /// Whether its users are collectives, which send one buffer to many, and outlive no refusal or
+    /// bad buffer.
+    pub(crate) has_collectives: bool,
     longest_delay_ns: u64,
     keys: u64,
     ends: Vec<End>,
@@ -162,6 +165,7 @@ impl Net {
             bad_buffers: HashSet::new(),
             registered: HashMap::new(),
             losing: None,
+            has_collectives: false,
             keys: 0,
             ends: Vec::new(),
             ends_of: vec![Vec::new(); nodes],
@@ -346,7 +350,7 @@ impl Net {
         self.lent.remove(&buffer.addr().get());
         let result = match (self.ends[id ^ 1].exposed.get(&key).copied(), self.rng.u8(..20)) {
             (None, _) | (_, 0..4) => Err(GetError::Unavailable),
-            (Some(source), 4) => {
+            (Some(source), 4) if !self.has_collectives => {
                 self.bad_buffers.insert(source.as_ptr().addr());
                 Err(GetError::BadBuffer)
             }

@@ -66,7 +66,7 @@ unsafe impl Transport for Port {
                 });
                 live.unwrap_or_else(|| {
                     let (ours, theirs) = (net.add_end(self.node), net.add_end(peer));
-                    if net.one_in(20) {
+                    if net.one_in(20) && !net.has_collectives {
                         net.ends_of[peer].pop();
                         net.ends[theirs].phase = Phase::Released;
                         net.hang_up(theirs, Error::Refused(Refusal::TooManyPeers));
@@ -197,7 +197,8 @@ unsafe impl Transport for Port {
             return None;
         }
         let key = net.new_key();
-        assert!(net.lent.insert(buffer.as_ptr().addr()), "a buffer is exposed twice");
+        let is_new = net.lent.insert(buffer.as_ptr().addr());
+        assert!(is_new || net.has_collectives, "a buffer is exposed twice");
         // SAFETY: the worker keeps it readable until the key is withdrawn.
         let buffer = unsafe { View::from_raw(buffer.as_ptr(), buffer.len()) };
         net.ends[id].exposed.insert(key, buffer);
