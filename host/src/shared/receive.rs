@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::mem;
+use std::mem::{self, MaybeUninit};
 use std::net::SocketAddr;
 use std::ptr::NonNull;
 use std::task::{Context, Poll, Waker, ready};
@@ -121,11 +121,8 @@ fn copy(view: View<'_>) -> Vec<u8> {
 /// The vector has room for `len` more bytes, and is left alone until the operation has ended.
 unsafe fn spare(bytes: &mut Vec<u8>, len: usize) -> RecvBuffer {
     let start = NonNull::from(bytes.spare_capacity_mut()).cast::<u8>();
-    // SAFETY: the caller's promise. Zeros come first, as a local peer may only claim to have written.
-    unsafe {
-        start.write_bytes(0, len);
-        RecvBuffer::from_raw(NonNull::slice_from_raw_parts(start, len))
-    }
+    // SAFETY: the caller's promise.
+    unsafe { RecvBuffer::from_raw(NonNull::slice_from_raw_parts(start, len)) }
 }
 
 impl WorkerGuard<'_> {
@@ -156,6 +153,8 @@ impl WorkerGuard<'_> {
     ) -> Result<Arrival> {
         let envelope = message.envelope();
         assert!(room.is_empty() && room.capacity() >= envelope.len);
+        // A local peer may only claim to have written its half.
+        room.spare_capacity_mut().fill(MaybeUninit::new(0));
         // SAFETY: there is room, and the request has the vector from here on.
         let id = message.redeem(self, unsafe { spare(&mut room, envelope.len) })?;
         let request: RecvRequest<u8> = self.request(room, Ok(Some(id)));
