@@ -93,3 +93,8 @@ impl Context {
         if self.0.is_inherited() { Err(Cause::Forked) } else { Ok(&self.0) }
     }
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/tutorial.md")]
+struct Manual;
