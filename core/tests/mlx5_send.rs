@@ -249,6 +249,23 @@ fn a_register_without_halves_takes_eight_bytes_at_one_place() {
     }
 }
 
+#[test]
+fn a_completion_in_the_middle_of_a_wqe_frees_no_later_one() {
+    // As a size, each byte of this payload would be the largest.
+    let long = || Request::send(Payload::inline(&[0xff; 200]));
+    for (start, named) in [0, 0xfff9].into_iter().flat_map(|start| (0..12).map(move |n| (start, n)))
+    {
+        let mut pair = Pair::new(QueueKind::RcSend, 16, |sq| sq.start = start);
+        let tickets = [(); 4].map(|()| pair.sq.post(long()).unwrap());
+        pair.complete(cqe(SENT, QPN, (start as u16).wrapping_add(named), 0)).unwrap();
+        let ended = named / 4 + 1;
+        assert_eq!(pair.sq.room(), ended * 4, "block {named}");
+        assert!(pair.sq.is_outstanding(tickets[usize::from(ended)]) && !pair.sq.is_idle());
+        (0..ended).for_each(|_| _ = pair.sq.post(long()).unwrap());
+        assert_eq!(pair.sq.post(Request::nop()), Err(PostError::Full));
+    }
+}
+
 /// A board that runs a closure in the middle of a post, as an interrupt would.
 #[derive(Default)]
 struct Interrupting<'a> {

@@ -257,6 +257,13 @@ impl<B: Board> SendRing<B> {
         self.ring.write_back(&self.board, offset(start), blocks << 6);
     }
 
+    /// Whether a block begins with its own counter and this queue's number, as a WQE does.
+    #[inline(always)]
+    pub(super) fn starts_at(&self, block: u16) -> bool {
+        let word = self.ring.window::<64>(offset(block)).load::<u64>(0) ^ self.qpn_word;
+        u64::from_be(word) & 0x00ff_ff00_ffff_ff00 == u64::from(block) << 40
+    }
+
     /// The size of the WQE that was written at `start`.
     #[inline(always)]
     pub(super) fn units_at(&self, start: u16) -> Units {
