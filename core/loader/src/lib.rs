@@ -33,6 +33,7 @@ mod memory;
 mod setup;
 
 use core::ops::Range;
+use core::{ptr, slice};
 
 use bellwire_core::mlx5::{Capabilities, Descriptor, Path, QueueKind, Region, Route};
 use bellwire_core::rcache::{Access, Invalidations, Refusal, Registrar};
@@ -59,8 +60,10 @@ pub struct Loader {
     cq: Option<u32>,
     srq: Option<u32>,
     buffers_key: Option<u32>,
-    /// The queue pairs of the port, and then those that `create` has made.
-    qps: heapless::Vec<u32, 257>,
+    /// Room for the queue pairs of the port, and then those that `create` makes. It lies in `memory`,
+    /// since a loader is moved about on a firmware's stack.
+    qps: &'static mut [u32],
+    qps_len: usize,
     created: u32,
     events: u32,
     waits: u32,
@@ -88,7 +91,8 @@ impl Loader {
             cq: None,
             srq: None,
             buffers_key: None,
-            qps: heapless::Vec::new(),
+            qps: &mut [],
+            qps_len: 0,
             created: 0,
             events: 0,
             waits: 0,
@@ -107,7 +111,7 @@ impl Loader {
 
     /// The RC queue pairs or DC initiators that have been made, oldest first.
     pub fn queues(&self) -> &[u32] {
-        self.qps.get(self.qps.len() - self.created as usize..).unwrap_or_default()
+        &self.qps[self.qps_len - self.created as usize..self.qps_len]
     }
 
     /// How much of its memory has been given out.
@@ -172,12 +176,11 @@ impl Loader {
         ] {
             config.features.set(features, self.setup.capabilities.contains(capability));
         }
-        if self.qps.is_full() {
-            return Err(ControlError::Exhausted);
-        }
+        let place = self.qps.get_mut(self.qps_len).ok_or(ControlError::Exhausted)?;
         // SAFETY: the ring is the loader's, which destroys the queue pair when it is dropped.
-        let number = unsafe { self.nic.create_qp(config) }.map_err(refused)?;
-        self.qps.push(number).map_err(|_| ControlError::Exhausted).map(|()| number)
+        *place = unsafe { self.nic.create_qp(config) }.map_err(refused)?;
+        self.qps_len += 1;
+        Ok(*place)
     }
 
     fn create_sender(
@@ -259,6 +262,11 @@ unsafe impl Control for Loader {
         }
         let setup = self.setup;
         let uar = self.memory.allocate(64, 4096)?;
+        let qps = self.memory.allocate(setup.most_qps() * 4, 4)? as usize;
+        // SAFETY: the range is the loader's, is given once, and is no part of any queue or key.
+        self.qps = unsafe {
+            slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(qps), setup.most_qps())
+        };
         let (mut cq, ring) =
             self.describe(QueueKind::Completion, setup.completions(), setup.cqe_bytes)?;
         let mut config = CqConfig::new(ring);
@@ -344,7 +352,7 @@ unsafe impl Control for Loader {
 impl Drop for Loader {
     fn drop(&mut self) {
         // Each exists, and whatever uses it has gone before.
-        self.qps.iter().for_each(|&qp| _ = self.nic.destroy_qp(qp));
+        self.qps[..self.qps_len].iter().for_each(|&qp| _ = self.nic.destroy_qp(qp));
         let _ = self.srq.map(|srq| self.nic.destroy_srq(srq));
         let _ = self.cq.map(|cq| self.nic.destroy_cq(cq));
         let _ = self.buffers_key.map(|key| self.nic.deregister(key));

@@ -11,7 +11,7 @@ pub struct Setup {
     pub dc: bool,
     /// The port's secret. The default is 1.
     pub secret: u64,
-    /// The most RC queue pairs or DC initiators, up to 255. The default is 8.
+    /// The most RC queue pairs or DC initiators. The default is 8.
     pub queues: u32,
     /// The blocks of each send queue: a power of two, at least 8. The default is 64.
     pub send_blocks: u32,
@@ -65,8 +65,14 @@ impl Setup {
         let send = (self.queues as usize + 1) * (self.send_blocks as usize * 64 + 1088);
         let rings =
             self.completions() as usize * self.cqe_bytes as usize + self.receives as usize * 32;
-        let bytes = (send + rings + self.buffers_bytes() + 8192).next_multiple_of(4096);
+        let rest = self.buffers_bytes() + self.most_qps() * 4 + 8192;
+        let bytes = (send + rings + rest).next_multiple_of(4096);
         if self.coherent { bytes } else { 2 * bytes }
+    }
+
+    /// With those for datagrams and the DC target.
+    pub(crate) const fn most_qps(&self) -> usize {
+        self.queues as usize + 2
     }
 
     pub(crate) const fn completions(&self) -> u32 {
