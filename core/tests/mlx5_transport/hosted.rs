@@ -151,11 +151,11 @@ fn spoilt_bytes_are_refused_by_name() {
     for (at, spoilt, expected) in [
         (0, &b"X"[..], SetupError::NotAHandover),
         (4, &[2], SetupError::HandoverVersion(2)),
-        (44, &[1], SetupError::Setting("buffer_bytes")),
-        (48, &[0; 8], SetupError::Memory("buffers", BadMemory::Address)),
-        (80, &[0xff; 8], SetupError::Memory("memory", BadMemory::Address)),
-        (96, &[1], SetupError::Memory("mailbox", BadMemory::Address)),
-        (108, &[9], SetupError::Queue(QueueError::Version(9))),
+        (52, &[1], SetupError::Setting("buffer_bytes")),
+        (56, &[0; 8], SetupError::Memory("buffers", BadMemory::Address)),
+        (88, &[0xff; 8], SetupError::Memory("memory", BadMemory::Address)),
+        (104, &[1], SetupError::Memory("mailbox", BadMemory::Address)),
+        (116, &[9], SetupError::Queue(QueueError::Version(9))),
     ] {
         let mut bytes = good;
         bytes[at..at + spoilt.len()].copy_from_slice(spoilt);

@@ -50,9 +50,9 @@ macro_rules! suites {
 
 suites! {
     rc: Rc: frames, fetches, messages, peers;
-    dc: Dc: frames, fetches, messages, data, memory, peers;
+    dc: Dc: frames, fetches, messages, peers;
     harsh_rc: HarshRc: frames, fetches, messages, data, memory, peers;
-    harsh_dc: HarshDc: frames, fetches, messages, peers;
+    harsh_dc: HarshDc: frames, fetches, messages, data, memory, peers;
     atomic_rc: AtomicRc: memory;
     atomic_dc: AtomicDc: memory;
 }

@@ -2,7 +2,7 @@
 
 use bellwire_core::mlx5::Syndrome;
 use bellwire_core::proto::{Config, Filter};
-use bellwire_core::transport::Transport;
+use bellwire_core::transport::{Event, Transport};
 use bellwire_core::{Error, Fault, Refusal, Violation};
 
 use crate::network::{Dc, Network};
@@ -14,6 +14,7 @@ use crate::suite::rig::{Rig, Way};
 crate::for_both! {
     a_stopped_queue_fails_one_link_which_connects_again,
     a_cut_link_is_noticed_with_nothing_pending,
+    a_dead_nic_fails_every_link_and_ends_its_work,
     a_handshake_outlasts_lost_datagrams_but_not_its_time,
     a_failed_datagram_queue_is_restarted,
     a_wrong_key_is_named,
@@ -72,6 +73,26 @@ fn a_cut_link_is_noticed_with_nothing_pending<const IS_DC: bool>() {
     rig.fixture.nics[b].set_link(true);
     let (from_b, to_b) = rig.join(b, hub);
     rig.exchange(to_b, from_b, 2, 100_000);
+}
+
+fn a_dead_nic_fails_every_link_and_ends_its_work<const IS_DC: bool>() {
+    let mut bench = Bench::<Network<IS_DC, false>>::new();
+    let [hub, b, c] = [(); 3].map(|()| bench.add());
+    let ((open, _), calling) = (bench.join(hub, b), bench.connect(hub, c));
+    bench.send(open, 0, 5000);
+    let transport = bench.transport(hub);
+    transport.abandon_links();
+    // The fabric takes no step meanwhile.
+    let (mut failed, mut released) = (Vec::new(), 0);
+    while let Some(event) = transport.poll() {
+        match event {
+            Event::Failed(link, Error::Queue(Fault::Device)) => failed.push(link),
+            Event::Released(_) => released += 1,
+            _ => {}
+        }
+    }
+    assert_eq!((failed, released), (vec![open.link, calling.link], 2));
+    assert_eq!((transport.stats().links, transport.stats().loans), (0, 0));
 }
 
 /// A DC target goes on answering for a link that its side has given up.

@@ -2,7 +2,7 @@
 
 use bellwire_core::mlx5;
 use bellwire_core::transport::Transport;
-use bellwire_core::transport::mlx5::{ControlError, Mlx5, SetupError};
+use bellwire_core::transport::mlx5::{ControlError, Mlx5, SetupError, name_in};
 use bellwire_core::{Error, Refusal};
 
 use crate::network::{Dc, Network, Plan, Rc};
@@ -15,6 +15,7 @@ crate::for_both! {
     a_wrong_secret_is_refused,
     a_full_side_refuses_until_a_link_ends,
     frames_fit_the_smaller_side,
+    both_sides_learn_the_others_name,
     running_out_of_memory_harms_nothing,
 }
 
@@ -98,6 +99,21 @@ fn frames_fit_the_smaller_side<const IS_DC: bool>() {
     assert_eq!((bench.limit(a), bench.limit(b)), (1136, 1136));
     bench.send(a, 0, 1136);
     bench.expect(b, 0, 1136);
+}
+
+fn both_sides_learn_the_others_name<const IS_DC: bool>() {
+    let mut bench = Bench::<Network<IS_DC, false>>::new();
+    let names = [*b"the caller's", *b"the callee's"];
+    let [a, b] = names.map(|name| {
+        bench.fixture.plan.config.name = name;
+        bench.add()
+    });
+    let (a, b) = bench.join(a, b);
+    let seen = [b, a].map(|end| name_in(&bench.transport(end.node).peer(end.link).unwrap()));
+    assert_eq!(seen, names);
+    bench.close(a);
+    bench.until(&|bench| bench[a].is_released);
+    assert_eq!(bench.transport(a.node).peer(a.link), None);
 }
 
 fn running_out_of_memory_harms_nothing<const IS_DC: bool>() {

@@ -2,7 +2,7 @@
 
 use super::SetupError;
 use super::links::MAX_LINKS;
-use super::wire::HEADER_BYTES;
+use super::wire::{HEADER_BYTES, NAME_BYTES};
 use crate::mlx5::Failure;
 use crate::rcache;
 use crate::transport::MIN_PAYLOAD_BYTES;
@@ -13,6 +13,8 @@ use crate::transport::MIN_PAYLOAD_BYTES;
 pub struct Config {
     /// The version of the frames that the user sends. A peer must have the same.
     pub protocol: u8,
+    /// Whatever tells peers who this is. It is part of the address, and zero by default.
+    pub name: [u8; NAME_BYTES],
     /// The size of a frame buffer, which holds a 16-byte header and a payload: a multiple of 64 from
     /// 1,152 to 1 MiB. A link's frames fit the smaller of its two sides'. The default is 8,256.
     pub buffer_bytes: u32,
@@ -39,6 +41,7 @@ impl Config {
     pub fn new(protocol: u8) -> Self {
         Self {
             protocol,
+            name: [0; NAME_BYTES],
             buffer_bytes: 8256,
             window: 64,
             initiators: 8,

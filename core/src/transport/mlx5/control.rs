@@ -21,7 +21,8 @@ pub struct Keys {
 
 impl Keys {
     /// What [`Region::set_device`](crate::region::Region::set_device) takes, for memory that is
-    /// registered under these keys with the region's rights.
+    /// registered under these keys with the region's rights. If the NIC knows it by other addresses,
+    /// set the second word to what must be added to the CPU's.
     #[must_use]
     pub const fn to_device_key(self) -> crate::transport::Key {
         [self.remote as u64, 0]
@@ -38,6 +39,8 @@ pub struct Location {
     pub mac: [u8; 6],
     /// Its global identifier.
     pub gid: [u8; 16],
+    /// The most bytes in one of its packets, if it says. Both ends of an RC link must use the same.
+    pub mtu_bytes: u16,
 }
 
 /// The queues and memory that a transport keeps for life. Every queue reports to `completions`, and

@@ -12,7 +12,7 @@ pub(super) const MAGIC: [u8; 4] = *b"BWLD";
 pub(super) const VERSION: u16 = 1;
 
 /// The length of what a [`Server`](super::Server) exports.
-pub const HANDOVER_BYTES: usize = 296;
+pub const HANDOVER_BYTES: usize = 304;
 /// The size of a [`Server`](super::Server)'s mailbox.
 pub const MAILBOX_BYTES: usize = 256;
 
@@ -23,15 +23,18 @@ pub(super) struct Place {
     lid: U16,
     mac: [u8; 6],
     gid: [u8; 16],
+    mtu_bytes: U16,
+    unused: [u8; 6],
 }
 
 impl Place {
-    pub(super) fn new(&Location { lid, mac, gid }: &Location) -> Self {
-        Self { lid: lid.into(), mac, gid }
+    pub(super) fn new(&Location { lid, mac, gid, mtu_bytes }: &Location) -> Self {
+        Self { lid: lid.into(), mac, gid, mtu_bytes: mtu_bytes.into(), unused: [0; 6] }
     }
 
     pub(super) fn location(self) -> Location {
-        Location { lid: self.lid.get(), mac: self.mac, gid: self.gid }
+        let (lid, mtu_bytes) = (self.lid.get(), self.mtu_bytes.get());
+        Location { lid, mac: self.mac, gid: self.gid, mtu_bytes }
     }
 }
 
@@ -115,7 +118,7 @@ pub(super) struct Command {
     pub(super) qpn: U32,
     pub(super) peer_qpn: U32,
     pub(super) peer: Place,
-    unused: [u8; 28],
+    unused: [u8; 20],
 }
 
 /// A descriptor, or a path or a number with zeroes after it.

@@ -35,7 +35,8 @@ impl<B: Board + Clone> Hosted<B> {
     /// # Safety
     ///
     /// The bytes are a server's, and are attached once. That server outlives the transport and the
-    /// memory, and this CPU reaches all that it names at the same addresses.
+    /// memory, was given that memory's own keys, and names only what this CPU reaches at the same
+    /// addresses.
     pub unsafe fn attach<S: ChunkSource>(
         bytes: &[u8],
         board: B,

@@ -169,6 +169,10 @@ impl<S: ChunkSource> Links<S> {
         self.table.at_mut(link)
     }
 
+    pub(super) fn peer(&self, link: Link) -> Option<Address> {
+        self.table.at(link).filter(|entry| entry.state != State::Vacant).map(|entry| entry.peer)
+    }
+
     /// The entry that a peer names, in whatever state.
     #[inline(always)]
     pub(super) fn tagged(&mut self, tag: u32) -> Option<&mut Entry> {

@@ -33,7 +33,7 @@ pub use control::{Control, ControlError, Keys, Location, Port, QKEY, SetupError}
 pub use handover::{HANDOVER_BYTES, MAILBOX_BYTES};
 pub use hosted::Hosted;
 pub use server::Server;
-pub use wire::ADDRESS_BYTES;
+pub use wire::{ADDRESS_BYTES, NAME_BYTES, name_in};
 
 use self::lanes::{DOOR, Lanes};
 use self::links::{Duties, Links, State};
@@ -43,7 +43,7 @@ use super::{AccessError, Event, Full, Gather, GetError, Glance, Header, Key, Lin
 use crate::memory::ChunkSource;
 use crate::mlx5::{CompletionQueue, Failure, QueueKind, Region, Remote, SharedReceiveQueue, Wake};
 use crate::rcache::{Access, Cache};
-use crate::{Error, View};
+use crate::{Error, Fault, View};
 
 /// The transport over one port. Dropping it closes every link, and waits for as long as its control
 /// plane [lingers](Control::linger) for frames that are on their way.
@@ -93,7 +93,7 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
             lanes: Lanes::new(&source),
             cq,
             srq,
-            address: Address::new(&port, config.protocol),
+            address: Address::new(&port, &config),
             buffers: port.buffers,
             receive_buffers,
             loans: Loans::new(source.clone(), send_buffers)?,
@@ -120,6 +120,17 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
     /// exposed buffers.
     pub fn address(&self) -> [u8; ADDRESS_BYTES] {
         zerocopy::transmute!(self.address)
+    }
+
+    /// The address of the peer that a link leads to, until the link is released.
+    pub fn peer(&self, link: Link) -> Option<[u8; ADDRESS_BYTES]> {
+        self.links.peer(link).map(|peer| zerocopy::transmute!(peer))
+    }
+
+    /// Fails every link, because the NIC has failed as a whole and will complete nothing more. The
+    /// next polls reset their queues and report them.
+    pub fn abandon_links(&mut self) {
+        self.links.numbers().for_each(|link| self.end(link, Fault::Device.into()));
     }
 
     /// Adds keys that a loader has made, for large buffers within `len` bytes at `start`.
@@ -250,13 +261,14 @@ unsafe impl<C: Control, S: ChunkSource> Transport for Mlx5<C, S> {
     unsafe fn access(
         &mut self,
         link: Link,
-        [rkey, _]: Key,
+        [rkey, shift]: Key,
         address: u64,
         access: super::Access,
         token: u32,
     ) -> Result<(), AccessError> {
+        let remote = Remote { address: address.wrapping_add(shift), rkey: rkey as u32 };
         // SAFETY: the caller's promise is passed on.
-        unsafe { self.begin_access(link, Remote { address, rkey: rkey as u32 }, access, token) }
+        unsafe { self.begin_access(link, remote, access, token) }
     }
 
     unsafe fn get(

@@ -3,7 +3,7 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{Location, Port};
+use super::{Config, Location, Port};
 use crate::transport::Header;
 use crate::{Refusal, View};
 
@@ -12,7 +12,9 @@ const MAGIC: [u8; 4] = *b"BWM5";
 const VERSION: u8 = 1;
 
 /// The length of an address.
-pub const ADDRESS_BYTES: usize = 48;
+pub const ADDRESS_BYTES: usize = 64;
+/// The length of the [name](super::Config::name) in an address.
+pub const NAME_BYTES: usize = 12;
 
 /// Every frame starts with its [`Header`], in little-endian words.
 pub(super) const HEADER_BYTES: usize = 16;
@@ -44,12 +46,22 @@ pub(super) struct Address {
     pub(super) door: U32,
     target: U32,
     pub(super) secret: U64,
+    mtu_bytes: U16,
+    unused: U16,
+    name: [u8; NAME_BYTES],
 }
 
 static_assertions::assert_eq_size!(Address, [u8; ADDRESS_BYTES]);
 
+/// The [name](super::Config::name) in an address.
+#[must_use]
+pub fn name_in(address: &[u8; ADDRESS_BYTES]) -> [u8; NAME_BYTES] {
+    let address: Address = zerocopy::transmute!(*address);
+    address.name
+}
+
 impl Address {
-    pub(super) fn new(port: &Port, protocol: u8) -> Self {
+    pub(super) fn new(port: &Port, &Config { protocol, name, .. }: &Config) -> Self {
         Self {
             magic: MAGIC,
             version: VERSION,
@@ -61,6 +73,9 @@ impl Address {
             door: port.datagrams.number.into(),
             target: port.target.unwrap_or(0).into(),
             secret: port.secret.into(),
+            mtu_bytes: port.location.mtu_bytes.into(),
+            unused: U16::ZERO,
+            name,
         }
     }
 
@@ -79,7 +94,8 @@ impl Address {
     }
 
     pub(super) fn location(&self) -> Location {
-        Location { lid: self.lid.get(), mac: self.mac, gid: self.gid }
+        let (lid, mtu_bytes) = (self.lid.get(), self.mtu_bytes.get());
+        Location { lid, mac: self.mac, gid: self.gid, mtu_bytes }
     }
 
     pub(super) fn target(&self) -> Option<u32> {
@@ -124,7 +140,7 @@ pub(super) struct Datagram {
     pub(super) payload_bytes: U32,
 }
 
-static_assertions::assert_eq_size!(Datagram, [u8; 80]);
+static_assertions::assert_eq_size!(Datagram, [u8; 96]);
 
 impl Datagram {
     pub(super) fn new(sender: Address, word: u32, to: u32, from: u32) -> Self {
