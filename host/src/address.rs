@@ -6,6 +6,7 @@ use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::str::FromStr;
 use std::sync::Arc;
 
+use bellwire_core::transport::mlx5;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -13,6 +14,8 @@ const MAGIC: [u8; 3] = *b"BWA";
 const VERSION: u8 = 1;
 /// The most socket addresses that a worker advertises.
 pub(crate) const MAX_SOCKETS: usize = 32;
+/// In the byte of the doorway: the address ends with that of an mlx5 port.
+const HAS_MLX5: u8 = 0x80;
 
 /// Tells a worker from every other, on any machine and in any namespace.
 #[derive(
@@ -24,6 +27,17 @@ pub(crate) struct WorkerId {
     pub(crate) context: U64,
     /// Counts the context's workers.
     pub(crate) serial: U32,
+}
+
+impl WorkerId {
+    /// The worker at an mlx5 address. Firmware may give no name, and is then known by a digest.
+    pub(crate) fn behind(port: &[u8; mlx5::ADDRESS_BYTES]) -> Self {
+        let mut name = mlx5::name_in(port);
+        if name == [0; mlx5::NAME_BYTES] {
+            name.copy_from_slice(&hmac_sha256::Hash::hash(port)[..mlx5::NAME_BYTES]);
+        }
+        zerocopy::transmute!(name)
+    }
 }
 
 /// Names one worker for all time. A process that is restarted has new ones, whatever its PID, port
@@ -59,7 +73,7 @@ pub(crate) enum Doorway {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
     fields: Fields,
-    /// The fields, and then the sockets.
+    /// The fields, the sockets, and then any mlx5 port.
     bytes: Arc<[u8]>,
 }
 
@@ -161,6 +175,34 @@ impl Address {
         Self { bytes: [fields.as_bytes(), sockets.as_bytes()].concat().into(), fields }
     }
 
+    /// The same with an mlx5 port, of which it has none yet.
+    pub(crate) fn with_mlx5(self, port: &[u8; mlx5::ADDRESS_BYTES]) -> Self {
+        let Self { mut fields, bytes } = self;
+        fields.doorway |= HAS_MLX5;
+        fields.len += port.len() as u16;
+        let sockets = &bytes[size_of::<Fields>()..];
+        Self { bytes: [fields.as_bytes(), sockets, port].concat().into(), fields }
+    }
+
+    /// The address of firmware on a ConnectX, from the bytes that its transport gives.
+    ///
+    /// # Errors
+    ///
+    /// [`AddressError::Length`]. Their content is judged when a worker connects.
+    pub fn from_mlx5(bytes: &[u8]) -> Result<Self, AddressError> {
+        let wrong_length =
+            AddressError::Length { expected: mlx5::ADDRESS_BYTES, found: bytes.len() };
+        let port = bytes.try_into().map_err(|_| wrong_length)?;
+        Ok(Self::new(WorkerId::behind(port), Secret::default(), Doorway::None, 0, &[])
+            .with_mlx5(port))
+    }
+
+    /// The part to which firmware on a ConnectX connects, if the worker has
+    /// [`mlx5`](crate::Settings::mlx5) on.
+    pub fn mlx5(&self) -> Option<&[u8]> {
+        self.bytes.get(len_with(self.fields.sockets.into())..).filter(|port| !port.is_empty())
+    }
+
     /// The address as bytes. There are fewer than 1024, and their number depends on the machine.
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
@@ -175,6 +217,7 @@ impl Address {
     /// device on the worker's own machine.
     pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
         let sockets = self.bytes[size_of::<Fields>()..].chunks(size_of::<Socket>());
+        let sockets = sockets.take(self.fields.sockets.into());
         sockets.filter_map(|bytes| Socket::read_from_bytes(bytes).ok()).map(SocketAddr::from)
     }
 
@@ -192,10 +235,13 @@ impl Address {
             }
             _ => {}
         }
-        let expected = len_with(bytes.get(offset_of!(Fields, sockets)).map_or(0, |&it| it.into()));
+        let byte = |offset: usize| bytes.get(offset).copied().unwrap_or(0);
+        let sockets = byte(offset_of!(Fields, sockets)).into();
+        let has_mlx5 = byte(offset_of!(Fields, doorway)) & HAS_MLX5 != 0;
+        let expected = len_with(sockets) + if has_mlx5 { mlx5::ADDRESS_BYTES } else { 0 };
         let fields = Fields::read_from_prefix(bytes).ok().filter(|_| bytes.len() == expected);
         let (fields, _) = fields.ok_or(wrong_length(expected))?;
-        if usize::from(fields.len.get()) != expected || expected > len_with(MAX_SOCKETS) {
+        if usize::from(fields.len.get()) != expected || sockets > MAX_SOCKETS {
             return Err(AddressError::Foreign);
         }
         Ok(Self { fields, bytes: bytes.into() })
@@ -223,7 +269,7 @@ impl Address {
     pub(crate) fn doorway(&self) -> Doorway {
         let known = [Doorway::Abstract, Doorway::Directory]
             .into_iter()
-            .find(|&known| known as u8 == self.fields.doorway);
+            .find(|&known| known as u8 == self.fields.doorway & !HAS_MLX5);
         known.unwrap_or(Doorway::None)
     }
 }

@@ -7,13 +7,15 @@ use bellwire_core::transport::Link;
 
 use crate::address::Doorway;
 use crate::verbs::Fabric;
-use crate::{Address, Error, Result, Settings, TransportKind};
+use crate::{Address, Error, Result, Settings, TransportKind, mlx5};
 
 #[derive(Debug)]
 pub(crate) struct Policy {
     pub(crate) settings: Settings,
     /// The RDMA ports, or why there are none.
     pub(crate) fabric: Result<Arc<Fabric>, String>,
+    /// The ports that are driven directly instead, or why none is.
+    pub(crate) mlx5: Result<Arc<Fabric>, String>,
     has_fallen: AtomicBool,
 }
 
@@ -22,12 +24,32 @@ impl Policy {
     pub(crate) fn new(settings: Settings) -> Result<Self> {
         let allows = |kind| settings.transports.contains(kind);
         let is_needed = !allows(TransportKind::Tcp) || !settings.rdma_devices.is_empty();
-        let fabric = match allows(TransportKind::Verbs).then(|| Fabric::open(&settings)) {
+        let is_off = "our `mlx5` setting is off";
+        let mlx5 = match allows(TransportKind::Mlx5) {
+            false => Err(Self::left_out(TransportKind::Mlx5)),
+            true if settings.mlx5 => Ok(Arc::new(mlx5::open_fabric(&settings)?)),
+            true if allows(TransportKind::Verbs) || allows(TransportKind::Tcp) => {
+                Err(is_off.into())
+            }
+            true => return Err(mlx5::unsupported(is_off)),
+        };
+        let may_use_verbs = allows(TransportKind::Verbs) && mlx5.is_err();
+        let fabric = match may_use_verbs.then(|| Fabric::open(&settings)) {
+            None if mlx5.is_ok() => Err("our `mlx5` setting takes its place".into()),
             None => Err(Self::left_out(TransportKind::Verbs)),
             Some(Err(Error::Unsupported { why, .. })) if !is_needed => Err(why),
             Some(opened) => Ok(Arc::new(opened?)),
         };
-        Ok(Self { settings, fabric, has_fallen: AtomicBool::new(false) })
+        Ok(Self { settings, fabric, mlx5, has_fallen: AtomicBool::new(false) })
+    }
+
+    /// The ports with which regions are registered, whichever transport drives them.
+    pub(crate) fn ports(&self) -> Option<&Fabric> {
+        self.fabric.as_deref().or(self.mlx5.as_deref()).ok()
+    }
+
+    pub(crate) fn has_nic_atomics(&self) -> bool {
+        self.mlx5.as_ref().is_ok_and(|fabric| fabric.has_atomics())
     }
 
     pub(crate) fn left_out(kind: TransportKind) -> String {

@@ -70,12 +70,20 @@ impl Worker {
         let (link, transports) = (self.link(peer)?, self.engine.transport());
         let transport = transports.kind_of(link);
         let route = transports.tcp().ok().filter(|tcp| tcp.has(link)).map(|tcp| tcp.route(link));
+        let mlx5 = transports.mlx5().filter(|mlx5| mlx5.has(link));
+        let not_our_choice =
+            mlx5.map_or("a listener or the peer chose TCP", |_| "the peer chose mlx5");
         let why_not = |kind| match kind {
             _ if !transports.policy.allows(kind) => Policy::left_out(kind),
             TransportKind::Loopback => "the peer is another worker".into(),
-            TransportKind::Shm if route.is_some() => {
-                transports.why_not_shm(link).unwrap_or("a listener or the peer chose TCP").into()
+            TransportKind::Shm if route.is_some() || mlx5.is_some() => {
+                transports.why_not_shm(link).unwrap_or(not_our_choice).into()
             }
+            TransportKind::Mlx5 => match (&transports.policy.mlx5, &route) {
+                (Err(why), _) => why.clone(),
+                (_, Some(_)) => transports.why_not_mlx5(link).unwrap_or(not_our_choice).into(),
+                _ => format!("{transport} is faster"),
+            },
             TransportKind::Verbs => match (&transports.policy.fabric, &route) {
                 (Err(why), _) => why.clone(),
                 (_, Some(Err(why))) => (*why).into(),
@@ -91,7 +99,7 @@ impl Worker {
             transport,
             remote,
             local,
-            ports,
+            ports: mlx5.map_or(ports, |mlx5| vec![mlx5.port()]),
             eager_bytes: transports.policy.settings.eager_bytes().min(transports.eager_bytes(link)),
             bulk_path: self.bulk_path(peer)?,
             stripe_bytes,

@@ -36,6 +36,7 @@
 //! | connect by socket address | [`listen`](Worker::listen), [`dial`](Worker::dial), [`Listener`] |
 //! | see which path a peer gets | [`explain`](Worker::explain) |
 //! | cache registrations for a device of your own | [`registration`] |
+//! | have firmware drive a ConnectX | [`Context::loader`], [`Loader`] |
 //! | tune | [`Settings`] |
 
 mod active;
@@ -53,6 +54,7 @@ mod explain;
 mod launch;
 mod links;
 mod listener;
+mod mlx5;
 mod monitor;
 mod orphans;
 mod os;
@@ -96,6 +98,7 @@ pub use custom::{Completer, Custom, Operation};
 pub use error::{Error, Result};
 pub use explain::Explanation;
 pub use listener::{Incoming, Listener, Outgoing};
+pub use mlx5::Loader;
 pub use payload::{Payload, Plain, Room};
 pub use region::{Access, Allocated, Key, Region, Registered};
 pub use remote::{Fetch, Remote};

@@ -46,6 +46,9 @@ pub fn devices(context: &Context) -> Vec<(TransportKind, String)> {
     let Ok(shared) = context.shared() else { return Vec::new() };
     let (settings, fabric) = (&shared.policy.settings, &shared.policy.fabric);
     let names = |kind| match kind {
+        TransportKind::Mlx5 => {
+            shared.policy.mlx5.iter().flat_map(|fabric| fabric.port_names()).take(1).collect()
+        }
         TransportKind::Verbs => fabric.iter().flat_map(|fabric| fabric.port_names()).collect(),
         TransportKind::Tcp if settings.net_devices.is_empty() => vec!["all".into()],
         TransportKind::Tcp => settings.net_devices.clone(),

@@ -69,7 +69,7 @@ impl Worker {
         let (link, transports) = (self.link(peer)?, self.engine.transport());
         Ok(match (transports.kind_of(link), transports.shm()) {
             (TransportKind::Loopback, _) => BulkPath::Loopback,
-            (TransportKind::Verbs, _) => BulkPath::Rdma,
+            (TransportKind::Verbs | TransportKind::Mlx5, _) => BulkPath::Rdma,
             (TransportKind::Tcp, _) => BulkPath::Socket,
             (_, Some(shm)) if shm.can_get(link) => BulkPath::CrossMemory,
             _ => BulkPath::Ring,
@@ -149,6 +149,12 @@ fn facts(
                 if os::barrier() { "none" } else { "two, since membarrier is denied" }.into(),
             ),
         ]),
+        TransportKind::Mlx5 => {
+            facts.retain(|&(name, _)| name != "active message in place");
+            facts.push(("longer messages", BulkPath::Rdma.to_string()));
+            let mlx5 = worker.and_then(|worker| worker.engine.transport().mlx5());
+            facts.extend(mlx5.into_iter().flat_map(|mlx5| mlx5.facts()));
+        }
         TransportKind::Verbs => {
             facts.retain(|&(name, _)| name == "credit of a peer");
             facts.extend([

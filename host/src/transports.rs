@@ -18,6 +18,7 @@ use bellwire_core::transport::{
 };
 
 use crate::choice::Policy;
+use crate::mlx5::Direct;
 use crate::os::{self, Monotonic, Native, Pages};
 use crate::shm::Port;
 use crate::verbs::Network;
@@ -38,7 +39,7 @@ pub(crate) const LOOPBACK: Link = Loopback::<Pages>::LINK;
 /// A count of stirs that is never reached.
 const NEVER: u64 = u64::MAX;
 /// How many transports take turns to be polled.
-const TURNS: u8 = 3;
+const TURNS: u8 = 4;
 
 /// What the engine is asked to connect to.
 #[derive(Debug)]
@@ -57,23 +58,26 @@ pub(crate) struct Transports {
     shm: Native<Option<Shm<Port, Pages>>>,
     /// Sockets, and the queue pairs that take over from them.
     tcp: Native<Option<Box<Network>>>,
+    mlx5: Native<Option<Box<Direct>>>,
     loopback: Loopback<Pages>,
     /// The turn of the transport that had the last event.
     turn: u8,
     pub(crate) policy: Arc<Policy>,
     pub(crate) address: Address,
-    /// Why shared memory was passed over, for each TCP link that we asked for.
+    /// Why shared memory was passed over, for each other link that we asked for, and why mlx5 was.
     why_not_shm: HashMap<Link, String>,
+    why_not_mlx5: HashMap<Link, String>,
 }
 
 /// Calls a method on the transport that has a link, or gives `$absent`.
 macro_rules! on_link {
     ($self:ident.$method:ident($link:ident $(, $argument:expr)*) else $absent:expr) => {
-        match ($self.shm.is_inherited(), &mut *$self.shm, &mut *$self.tcp) {
+        match ($self.shm.is_inherited(), &mut *$self.shm, &mut *$self.mlx5, &mut *$self.tcp) {
             (true, ..) => $absent,
             _ if $link == LOOPBACK => $self.loopback.$method($link $(, $argument)*),
-            (_, _, Some(tcp)) if tcp.has($link) => tcp.$method($link $(, $argument)*),
-            (_, Some(shm), _) => shm.$method($link $(, $argument)*),
+            (_, _, Some(mlx5), _) if mlx5.has($link) => mlx5.$method($link $(, $argument)*),
+            (.., Some(tcp)) if tcp.has($link) => tcp.$method($link $(, $argument)*),
+            (_, Some(shm), ..) => shm.$method($link $(, $argument)*),
             _ => $absent,
         }
     };
@@ -85,6 +89,7 @@ impl Transports {
         address: Address,
         policy: Arc<Policy>,
         shm: Option<Shm<Port, Pages>>,
+        mlx5: Option<Direct>,
         tcp: Option<Network>,
     ) -> Self {
         Self {
@@ -92,11 +97,13 @@ impl Transports {
             polls_shm_at: NEVER,
             shm: Native::new(shm),
             tcp: Native::new(tcp.map(Box::new)),
+            mlx5: Native::new(mlx5.map(Box::new)),
             loopback: Loopback::new(pages),
             turn: 0,
             policy,
             address,
             why_not_shm: HashMap::new(),
+            why_not_mlx5: HashMap::new(),
         }
     }
 
@@ -106,6 +113,10 @@ impl Transports {
 
     pub(crate) fn shm(&self) -> Option<&Shm<Port, Pages>> {
         self.shm.as_ref()
+    }
+
+    pub(crate) fn mlx5(&self) -> Option<&Direct> {
+        self.mlx5.as_deref()
     }
 
     pub(crate) fn tcp(&self) -> Result<&Network> {
@@ -127,6 +138,7 @@ impl Transports {
     pub(crate) fn kind_of(&self, link: Link) -> TransportKind {
         match &*self.tcp {
             _ if link == LOOPBACK => TransportKind::Loopback,
+            _ if self.mlx5().is_some_and(|mlx5| mlx5.has(link)) => TransportKind::Mlx5,
             Some(tcp) if tcp.has(link) => {
                 tcp.route(link).map_or(TransportKind::Tcp, |_| TransportKind::Verbs)
             }
@@ -136,6 +148,10 @@ impl Transports {
 
     pub(crate) fn why_not_shm(&self, link: Link) -> Option<&str> {
         self.why_not_shm.get(&link).map(String::as_str)
+    }
+
+    pub(crate) fn why_not_mlx5(&self, link: Link) -> Option<&str> {
+        self.why_not_mlx5.get(&link).map(String::as_str)
     }
 
     /// The link that leads to a worker already, or else a new one on the fastest transport that does.
@@ -149,19 +165,56 @@ impl Transports {
         {
             return Ok(tcp.adopt(link));
         }
+        if self.mlx5().is_some_and(|mlx5| mlx5.knows(address.worker())) {
+            return self.cross_network(address);
+        }
+        let has_network = self.tcp.is_some() || self.mlx5.is_some();
         let why_not_shm = match self.shm.as_mut().map(|shm| shm.connect(address)) {
             None => Policy::left_out(TransportKind::Shm),
-            Some(Err(Error::Unreachable(why))) if self.tcp.is_some() => why,
-            Some(Err(error @ Error::System { .. })) if self.tcp.is_some() && !error.is_lack() => {
+            Some(Err(Error::Unreachable(why))) if has_network => why,
+            Some(Err(error @ Error::System { .. })) if has_network && !error.is_lack() => {
                 error.to_string()
             }
             Some(result) => return result,
         };
-        let Some(tcp) = self.tcp.as_mut() else { return Err(Error::Unreachable(why_not_shm)) };
+        if !has_network {
+            return Err(Error::Unreachable(why_not_shm));
+        }
+        let (policy, ours) = (Arc::clone(&self.policy), self.address.clone());
         let (link, why_not_shm) =
-            self.policy.fall(&self.address, address, why_not_shm, || tcp.connect(address))?;
+            policy.fall(&ours, address, why_not_shm, || self.cross_network(address))?;
         self.why_not_shm.insert(link, why_not_shm);
         Ok(link)
+    }
+
+    /// A link over mlx5 if both sides have that and it leads there, or else one that starts as TCP.
+    fn cross_network(&mut self, address: &Address) -> Result<Link> {
+        let by_tcp = |tcp: Option<&mut Network>| match tcp {
+            Some(tcp) => tcp.connect(address),
+            None => Err(Error::Unreachable(Policy::left_out(TransportKind::Tcp))),
+        };
+        let (tcp, Some(mlx5)) = (self.tcp.as_deref_mut(), self.mlx5.as_mut()) else {
+            return by_tcp(self.tcp.as_deref_mut());
+        };
+        let port = address.mlx5().and_then(<[u8]>::first_chunk);
+        let (why, may_fall) = match port.map(|port| mlx5.connect(port)) {
+            None => ("the peer has `mlx5` off".into(), true),
+            Some(Err(Error::Unreachable(why))) => {
+                let may_fall = mlx5.may_fall(&why);
+                (why, may_fall)
+            }
+            Some(result) => return result,
+        };
+        let connected = match may_fall || tcp.is_none() {
+            true => by_tcp(tcp),
+            false => Err(Error::Unreachable("our `fallback` setting is off".into())),
+        };
+        match connected {
+            Err(Error::Unreachable(other)) => {
+                Err(Error::Unreachable(format!("{other}; mlx5: {why}")))
+            }
+            result => result.inspect(|&link| _ = self.why_not_mlx5.insert(link, why)),
+        }
     }
 
     /// Shared memory, if a send may be tried there inline. Another transport's link has no outbox
@@ -179,7 +232,9 @@ impl Transports {
     fn settle(&mut self) {
         let stirs = os::stirs_with_reasons();
         if self.shm.is_some() && !self.is_inherited() {
-            let is_alone = !self.tcp.as_deref().is_some_and(|tcp| tcp.is_in_use());
+            // Only a poll of its queue shows that somebody is calling an mlx5 port.
+            let is_alone =
+                self.mlx5.is_none() && !self.tcp.as_deref().is_some_and(|tcp| tcp.is_in_use());
             (self.sends_on_shm_at, self.polls_shm_at) =
                 (stirs, if is_alone { stirs } else { NEVER });
         }
@@ -210,6 +265,7 @@ impl Transports {
             let event = unsafe { std::mem::transmute::<Event<'_>, Event<'static>>(event) };
             if let Event::Released(link) = event {
                 self.why_not_shm.remove(&link);
+                self.why_not_mlx5.remove(&link);
             }
             self.turn = turn;
             Some(event)
@@ -226,6 +282,7 @@ impl Transports {
                 if last != turn && tcp.is_resting() { None } else { tcp.poll() }
             }
             1 => self.shm.as_mut()?.poll(),
+            2 => self.mlx5.as_mut()?.poll(),
             _ => self.loopback.is_in_use().then(|| self.loopback.poll())?,
         }
     }
@@ -307,6 +364,7 @@ unsafe impl Transport for Transports {
         !self.is_inherited()
             && self.loopback.arm()
             && self.tcp.as_deref_mut().is_none_or(|tcp| tcp.arm())
+            && self.mlx5.as_deref_mut().is_none_or(Direct::arm)
             && self.shm.as_mut().is_none_or(Shm::arm)
     }
 
@@ -314,11 +372,13 @@ unsafe impl Transport for Transports {
         if !self.is_inherited() {
             self.shm.iter_mut().for_each(|shm| shm.tick(now_ns));
             self.tcp.iter_mut().for_each(|tcp| tcp.tick(now_ns));
+            self.mlx5.iter_mut().for_each(|mlx5| mlx5.tick(now_ns));
         }
     }
 
     fn deadline_ns(&self) -> Option<u64> {
-        self.tcp.as_ref()?.deadline_ns()
+        let tcp = self.tcp.as_ref().and_then(|tcp| tcp.deadline_ns());
+        tcp.into_iter().chain(self.mlx5().and_then(Direct::deadline_ns)).min()
     }
 
     unsafe fn access(

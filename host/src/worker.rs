@@ -12,6 +12,7 @@ use crate::coll::Groups;
 use crate::context::Shared;
 use crate::duties::{Caller, Duties};
 use crate::links::Links;
+use crate::mlx5::Direct;
 use crate::orphans::Orphanage;
 use crate::os::{Monotonic, Native, Pages};
 use crate::remote::Initiator;
@@ -54,6 +55,9 @@ impl Worker {
             Sleeper::new(settings.spin).map_err(Error::system("create a worker's descriptor"))?;
         let (pages, bell) = (Pages::default(), sleeper.bell());
         let links = Links::new(address.worker(), settings.max_peers);
+        let direct = |fabric| Direct::new(fabric, address.worker(), &sleeper, &links);
+        let mlx5 = context.policy.mlx5.as_ref().ok().map(direct).transpose()?;
+        let address = mlx5.iter().fold(address, |address, it| address.with_mlx5(&it.address()));
         let shm = context
             .shm
             .as_ref()
@@ -64,8 +68,14 @@ impl Worker {
             Network::new(tcp, context.policy.fabric.as_ref().ok(), epoll, bell)
         });
         let policy = Arc::clone(&context.policy);
-        let transports =
-            Transports::new(pages.clone(), address, policy, shm.transpose()?, tcp.transpose()?);
+        let transports = Transports::new(
+            pages.clone(),
+            address,
+            policy,
+            shm.transpose()?,
+            mlx5,
+            tcp.transpose()?,
+        );
         let mut config = Config::default();
         config.rendezvous_threshold = settings.eager_bytes();
         config.credit_messages = settings.credit_messages;

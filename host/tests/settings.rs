@@ -55,6 +55,8 @@ fn unusual() -> Settings {
         .rdma_mtu(1024)
         .rdma_timeout(Duration::from_micros(67_109))
         .rdma_retries(0)
+        .mlx5(true)
+        .mlx5_peers(1)
 }
 
 #[test]
@@ -125,7 +127,7 @@ fn switches_lists_and_keys_read_in_any_usual_spelling() {
         assert_eq!(with("shm_cross_memory", on), Ok(default().shm_cross_memory(true)));
         assert_eq!(with(" SHM-Cross-Memory ", off), Ok(default().shm_cross_memory(false)));
     }
-    for text in ["ALL", "shm,self,verbs,tcp", " TCP Loopback , SHM,Verbs"] {
+    for text in ["ALL", "shm,self,mlx5,verbs,tcp", " TCP Loopback , SHM,Verbs MLX5"] {
         assert_eq!(with("transports", text), Ok(default()), "{text:?}");
     }
     assert_eq!(with("transports", "self"), Ok(default().transports([TransportKind::Loopback])));

@@ -149,11 +149,12 @@ fn rdma(adapters: &[String], verbs: Option<&TransportInfo>) -> Finding {
 }
 
 fn transport(info: &TransportInfo, settings: &Settings) -> Finding {
+    let is_optional = matches!(info.kind, TransportKind::Verbs | TransportKind::Mlx5);
     let result = match (&info.problem, info.kind) {
         // With all the settings together, an optional transport is passed over.
-        (Some(problem), _) if !settings.allows(info.kind) || info.kind == TransportKind::Verbs => {
+        (Some(problem), _) if !settings.allows(info.kind) || is_optional => {
             return match Context::with_settings(settings.clone()) {
-                Err(bellwire::Error::Unsupported { .. }) if settings.allows(info.kind) => {
+                Err(bellwire::Error::Unsupported { transport, .. }) if transport == info.kind => {
                     Broken(problem.clone())
                 }
                 _ => Absent(problem.clone()),

@@ -123,7 +123,12 @@ fn the_doctor_fails_for_what_is_broken() {
     assert!(!is_ok && report.contains("BROKEN shm") && report.contains("ok tcp"), "{report}");
     assert!(report.contains("/no/such/place"), "{report}");
     let (is_ok, report) = doctor(&[("BELLWIRE_RDMA_DEVICES", "no_such_adapter")]);
-    assert!(!is_ok && report.contains("BROKEN verbs"), "{report}");
+    assert!(
+        !is_ok && report.contains("BROKEN verbs") && report.contains("absent mlx5"),
+        "{report}"
+    );
+    let (is_ok, report) = doctor(&[("BELLWIRE_MLX5", "on"), ("BELLWIRE_RDMA_GID_INDEX", "255")]);
+    assert!(!is_ok && report.contains("BROKEN mlx5 mlx5 is unsupported"), "{report}");
 }
 
 #[test]

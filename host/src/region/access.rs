@@ -19,22 +19,28 @@ pub struct Access {
 }
 
 impl Access {
-    /// These rights, and atomics by the first of the CPU, the NIC and the owner's progress.
+    /// These rights, and atomics by the CPU or else by the owner's progress.
     pub fn new(rights: Rights) -> Self {
-        Self { rights, atomics: vec![Path::Cpu, Path::Nic, Path::Progress] }
+        Self { rights, atomics: vec![Path::Cpu, Path::Progress] }
     }
 
     /// Has atomics take the first of these paths that the region has. Only allocated memory has
-    /// [`Path::Cpu`], only memory that an adapter has registered has [`Path::Nic`], and all memory has
-    /// [`Path::Progress`]. With none, opening the region fails with [`Cause::Unsupported`].
+    /// [`Path::Cpu`], and all memory has [`Path::Progress`]. With none, opening the region fails with
+    /// [`Cause::Unsupported`].
+    ///
+    /// [`Path::Nic`] needs [`mlx5`](crate::Settings::mlx5). It runs 64-bit additions and
+    /// compare-swaps for peers on mlx5. Every other atomic, the owner's too, is then unsupported.
     #[must_use]
     pub fn atomics(self, priority: impl IntoIterator<Item = Path>) -> Self {
         Self { atomics: priority.into_iter().collect(), ..self }
     }
 
-    pub(super) fn choose_atomics(&self, can_be_mapped: bool) -> Result<Path, Cause> {
-        let is_there =
-            |&path: &Path| path == Path::Progress || (path == Path::Cpu && can_be_mapped);
+    pub(super) fn choose_atomics(&self, can_be_mapped: bool, has_nic: bool) -> Result<Path, Cause> {
+        let is_there = |path: &Path| match path {
+            Path::Cpu => can_be_mapped,
+            Path::Nic => has_nic,
+            _ => true,
+        };
         self.atomics.iter().copied().find(is_there).ok_or(Cause::Unsupported)
     }
 }

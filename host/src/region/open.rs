@@ -246,7 +246,7 @@ impl Context {
     ) -> Result<Allocated> {
         let service = self.shared()?.shm.as_ref();
         // Asked early, so that a refusal replaces nothing.
-        access.choose_atomics(service.is_some())?;
+        access.choose_atomics(service.is_some(), self.shared()?.policy.has_nic_atomics())?;
         // SAFETY: the caller's promise.
         let memory = unsafe { Allocation::new(len, place, service) }
             .map_err(Error::system(format!("allocate a region of {len} bytes")))?;
@@ -267,16 +267,20 @@ impl Context {
         is_open: Option<NonNull<AtomicU32>>,
     ) -> Result<Region> {
         let directory = directory(self.shared()?.id);
-        let atomic_path = access.choose_atomics(voucher.is_some())?;
+        let policy = &self.shared()?.policy;
+        let wants_nic =
+            access.choose_atomics(voucher.is_some(), policy.has_nic_atomics())? == Path::Nic;
         // SAFETY: the caller's promise.
         let mut served =
             unsafe { directory.open_while(&Pages::default(), bytes, access.rights, is_open) }
                 .map_err(Cause::from)?;
         // A device would not see that the owner of imported memory has revoked it.
-        let fabric = self.shared()?.policy.fabric.as_ref().ok().filter(|_| is_open.is_none());
+        let fabric = policy.ports().filter(|_| is_open.is_none());
         // SAFETY: the region keeps the result, and drops it before its memory.
         let _pinned =
-            fabric.map_or(Ok(None), |fabric| unsafe { fabric.pin(&mut served, bytes) })?;
+            fabric.map_or(Ok(None), |it| unsafe { it.pin(&mut served, bytes, wants_nic) })?;
+        let atomic_path =
+            access.choose_atomics(voucher.is_some(), wants_nic && _pinned.is_some())?;
         if atomic_path == Path::Progress {
             served.serve_atomics();
         }

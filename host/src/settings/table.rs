@@ -170,7 +170,7 @@ settings! {
         tcp_ports: Option<RangeInclusive<u16>> = None, Ports,
             |ports: RangeInclusive<u16>| Some(ports);
 
-        /// How long a TCP handshake may take.
+        /// How long a TCP or mlx5 handshake may take.
         connect_timeout: Duration = Duration::from_secs(60), Time(Duration::from_millis(100)..=HOUR);
 
         /// How long a peer's machine may be silent before its endpoints fail. Idle connections are
@@ -221,6 +221,12 @@ settings! {
 
         /// How often an RDMA device sends a packet again before it gives the peer up.
         rdma_retries: u32 = 7, Count::any(0..=7);
+
+        /// Whether a ConnectX's queues are driven directly, in place of verbs. No adapter has run this.
+        mlx5: bool = false, Switch;
+
+        /// How many peers one worker may have over mlx5. Each pins 8 KiB or more, even if unused.
+        mlx5_peers: u32 = 500, Count::any(1..=30_000);
     }
 }
 

@@ -14,6 +14,8 @@ pub enum TransportKind {
     Loopback,
     /// Through shared memory, between threads and processes of one machine: `shm`.
     Shm,
+    /// Through a ConnectX's own queues, where [`Settings::mlx5`](crate::Settings::mlx5) is on: `mlx5`.
+    Mlx5,
     /// Over InfiniBand or RoCE, in a build with the `verbs` feature: `verbs`.
     Verbs,
     /// Over TCP, to any machine or container: `tcp`.
@@ -22,7 +24,7 @@ pub enum TransportKind {
 
 impl TransportKind {
     /// Every kind, the fastest first.
-    pub const ALL: &[Self] = &[Self::Loopback, Self::Shm, Self::Verbs, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::Loopback, Self::Shm, Self::Mlx5, Self::Verbs, Self::Tcp];
 
     /// Its name in settings and on the command line.
     #[must_use]
@@ -30,6 +32,7 @@ impl TransportKind {
         match self {
             Self::Loopback => "loopback",
             Self::Shm => "shm",
+            Self::Mlx5 => "mlx5",
             Self::Verbs => "verbs",
             Self::Tcp => "tcp",
         }

@@ -24,7 +24,16 @@ impl Fabric {
         Err(Error::Unsupported { transport: TransportKind::Verbs, why: WHY.into() })
     }
 
-    pub(crate) unsafe fn pin(&self, _: &mut Region, _: NonNull<[u8]>) -> Result<Option<Pinned>> {
+    pub(crate) unsafe fn pin(
+        &self,
+        _: &mut Region,
+        _: NonNull<[u8]>,
+        _: bool,
+    ) -> Result<Option<Pinned>> {
+        match *self {}
+    }
+
+    pub(crate) fn has_atomics(&self) -> bool {
         match *self {}
     }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use bellwire_core::rcache::Access;
 use bellwire_core::region::{Region, Rights};
 use bellwire_core::transport::Key;
-use ibverbs_sys::{IBV_EVENT_COMM_EST, IBV_EVENT_QP_LAST_WQE_REACHED};
+use ibverbs_sys::{IBV_ATOMIC_NONE, IBV_EVENT_COMM_EST, IBV_EVENT_QP_LAST_WQE_REACHED};
 
 use super::cost::Cost;
 use super::device::{Mr, Notice};
@@ -23,8 +23,8 @@ pub(crate) type Pinned = Mr;
 #[derive(Debug)]
 pub(crate) struct Fabric {
     /// The first carries frames and accesses, and all carry large messages.
-    pub(super) ports: Vec<Port>,
-    pub(super) settings: Settings,
+    pub(crate) ports: Vec<Port>,
+    pub(crate) settings: Settings,
     /// Why each other port is not used.
     passed_over: Vec<String>,
     inboxes: Mutex<Vec<Weak<Inbox>>>,
@@ -34,7 +34,7 @@ pub(crate) struct Fabric {
 
 /// The notices that a worker has yet to see, each with the index of its port.
 #[derive(Debug)]
-pub(super) struct Inbox {
+pub(crate) struct Inbox {
     notices: Mutex<Vec<(usize, Notice)>>,
     has_any: AtomicBool,
     bell: Arc<Bell>,
@@ -45,7 +45,7 @@ impl Inbox {
         self.has_any.load(Relaxed)
     }
 
-    pub(super) fn take(&self) -> Vec<(usize, Notice)> {
+    pub(crate) fn take(&self) -> Vec<(usize, Notice)> {
         let mut notices = self.notices.lock().unwrap_or_else(PoisonError::into_inner);
         self.has_any.store(false, Relaxed);
         std::mem::take(&mut notices)
@@ -78,7 +78,7 @@ impl Fabric {
     }
 
     /// Whether a link on which RDMA has failed to start may go on over its socket.
-    pub(super) fn fall(&self, why: &str) -> bool {
+    pub(crate) fn fall(&self, why: &str) -> bool {
         let may_fall = self.may_use_tcp() && self.settings.fallback;
         if !may_fall {
             log::warn!("cannot reach a peer by RDMA: {why}");
@@ -88,7 +88,13 @@ impl Fabric {
         may_fall
     }
 
-    /// Lets peers' devices put to and get from a region, until the result is dropped.
+    /// Whether the first port's device runs 64-bit atomics, on words in the CPU's byte order.
+    pub(crate) fn has_atomics(&self) -> bool {
+        self.ports[0].pd.device.limits.atomic_cap != IBV_ATOMIC_NONE
+    }
+
+    /// Lets peers' devices put to and get from a region, and if it `runs_atomics` do that too, until
+    /// the result is dropped.
     ///
     /// # Errors
     ///
@@ -101,15 +107,17 @@ impl Fabric {
         &self,
         region: &mut Region,
         bytes: NonNull<[u8]>,
+        runs_atomics: bool,
     ) -> Result<Option<Pinned>> {
-        let rights = region.key().rights();
-        if bytes.is_empty() || !rights.intersects(Rights::READ | Rights::WRITE) {
+        let mut rights = region.key().rights();
+        rights.set(Rights::ATOMIC, runs_atomics && rights.contains(Rights::ATOMIC));
+        if bytes.is_empty() || rights.is_empty() {
             return Ok(None);
         }
         // SAFETY: the region's rights are what its owner allows the holders of its key.
         match unsafe { self.register(bytes, rights) }.map_err(Error::system("pin a region")) {
             Ok((pinned, key)) => {
-                region.set_device(key, false);
+                region.set_device(key, runs_atomics);
                 Ok(Some(pinned))
             }
             Err(error) if self.may_use_tcp() && self.settings.fallback => {
@@ -133,6 +141,9 @@ impl Fabric {
         let mut access = Access::empty();
         access.set(Access::REMOTE_READ, rights.contains(Rights::READ));
         access.set(Access::LOCAL_WRITE | Access::REMOTE_WRITE, rights.contains(Rights::WRITE));
+        if rights.contains(Rights::ATOMIC) {
+            access |= Access::LOCAL_WRITE | Access::REMOTE_ATOMIC;
+        }
         // A device soon gives a key out again, and an allocator an address. So that an old key reaches
         // no new memory, the device knows each region by its address plus a random number of GiB.
         let shift = u64::from(u32::from_ne_bytes(os::random()?)) << 30;
@@ -149,7 +160,7 @@ impl Fabric {
         self.settings.rendezvous_threshold.unwrap_or_else(|| lane.eager_bytes())
     }
 
-    pub(super) fn subscribe(&self, bell: &Arc<Bell>) -> Arc<Inbox> {
+    pub(crate) fn subscribe(&self, bell: &Arc<Bell>) -> Arc<Inbox> {
         let (notices, has_any) = Default::default();
         let inbox = Arc::new(Inbox { notices, has_any, bell: Arc::clone(bell) });
         let mut inboxes = self.inboxes.lock().unwrap_or_else(PoisonError::into_inner);
@@ -159,13 +170,15 @@ impl Fabric {
     }
 
     /// Passes what the devices have said on to every worker. Whichever looks first does it for all.
-    pub(super) fn read_notices(&self) {
+    pub(crate) fn read_notices(&self) {
         for device in self.ports.iter().map(|port| &port.pd.device) {
             while let Some(notice) = device.next_notice() {
-                if matches!(notice.kind, IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED) {
-                    continue;
+                match notice.kind {
+                    // Only mlx5 resets queue pairs, for which it awaits this.
+                    IBV_EVENT_QP_LAST_WQE_REACHED if self.settings.mlx5 => {}
+                    IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED => continue,
+                    _ => log::warn!("{} reports: {}", device.name, notice.text),
                 }
-                log::warn!("{} reports: {}", device.name, notice.text);
                 let ports =
                     (0..).zip(&self.ports).filter(|it| Arc::ptr_eq(&it.1.pd.device, device));
                 let inboxes = self.inboxes.lock().unwrap_or_else(PoisonError::into_inner);

@@ -50,6 +50,8 @@ functions! {
     fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
     fn ibv_reg_mr_iova(*mut ibv_pd, *mut c_void, usize, u64, c_int) -> *mut ibv_mr;
     fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
+    fn ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+    fn ibv_destroy_ah(*mut ibv_ah) -> c_int;
     fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
     fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int)

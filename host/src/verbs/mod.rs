@@ -25,5 +25,10 @@ mod transfers;
 mod transport;
 mod wire;
 
-pub(crate) use fabric::{Fabric, Pinned};
+pub(crate) use device::{Device, Mr, Pd};
+pub(crate) use fabric::{Fabric, Inbox, Pinned};
+pub(crate) use library::{done, made};
+pub(crate) use port::{Port, Remote};
+pub(crate) use queues::{Channel, Cq, Qp, Srq};
+pub(crate) use rail::Pins;
 pub(crate) use transport::Network;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use bellwire_core::memory::ChunkSource;
 use bellwire_core::rcache::{Access, Config, Lease, Refusal, Registrar};
+pub(super) use bellwire_core::transport::mlx5::Keys;
 use ibverbs_sys::{ibv_sge, ibv_wc};
 
 use super::device::{Mr, Pd};
@@ -25,15 +26,15 @@ const BATCH: usize = 16;
 /// For how many lanes a new completion queue has room.
 const FIRST_LANES: u32 = 8;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Keys {
-    pub(super) local: u32,
-    pub(super) remote: u32,
-}
-
 /// The registrations behind a cache, by local key.
 #[derive(Debug)]
-pub(super) struct Pins(Arc<Pd>, HashMap<u32, Mr>);
+pub(crate) struct Pins(Arc<Pd>, HashMap<u32, Mr>);
+
+impl Pins {
+    pub(crate) fn new(pd: &Arc<Pd>) -> Self {
+        Self(Arc::clone(pd), HashMap::new())
+    }
+}
 
 impl Registrar for Pins {
     type Key = Keys;
@@ -44,7 +45,7 @@ impl Registrar for Pins {
         pages: Range<usize>,
         access: Access,
     ) -> Result<Keys, Refusal<io::Error>> {
-        // SAFETY: only `Rail::lease` leads here. A peer's key lets it read, and no more.
+        // SAFETY: only a transport's cache leads here. A peer's key lets it read, and no more.
         let pinned =
             unsafe { Mr::new(&self.0, pages, access) }.map_err(|error| match error.kind() {
                 io::ErrorKind::OutOfMemory => Refusal::Full(error),
@@ -79,7 +80,7 @@ pub(super) struct Rail {
 impl Rail {
     pub(super) fn new(port: &Port, receives: u32, settings: &Settings) -> io::Result<Self> {
         let channel = Channel::new(&port.pd.device)?;
-        let pins = Pins(Arc::clone(&port.pd), HashMap::new());
+        let pins = Pins::new(&port.pd);
         Ok(Self {
             cq: Arc::new(Cq::new(channel, receives + FIRST_LANES * SEND_ENTRIES)?),
             srq: Arc::new(Srq::new(&port.pd, receives)?),

@@ -25,6 +25,7 @@ pub(crate) fn transport_name(kind: TransportKind) -> &'static CStr {
         TransportKind::Loopback => c"self",
         TransportKind::Shm => c"shm",
         TransportKind::Tcp => c"tcp",
+        TransportKind::Mlx5 => c"rc_mlx5",
         _ => c"rc_verbs",
     }
 }
@@ -34,7 +35,9 @@ fn open(settings: Settings) -> bellwire::Result<bellwire::Context> {
     let is = |key, value| settings.list().any(|it| it.key == key && it.value == value);
     match bellwire::Context::with_settings(settings.clone()) {
         Err(error @ Error::Unsupported { .. })
-            if is("transports", "loopback,shm,verbs") && is("rdma_devices", "all") =>
+            if is("transports", "loopback,shm,mlx5,verbs")
+                && is("rdma_devices", "all")
+                && is("mlx5", "off") =>
         {
             log::warn!("only this machine can be reached, since {error}");
             bellwire::Context::with_settings(

@@ -170,7 +170,7 @@ mod tests {
             ("KEEPALIVE_INTERVAL=100ms", "peer_timeout=2s"),
             ("KEEPALIVE_INTERVAL=inf", "peer_timeout=1h"),
             ("TCP_PORT_RANGE=7000-7010", "tcp_ports=7000-7010"),
-            ("TLS=rc_x,self", "transports=loopback,verbs shm_cross_memory=off"),
+            ("TLS=rc_x,self", "transports=loopback,mlx5,verbs shm_cross_memory=off"),
             ("IB_GID_INDEX=3 IB_SL=auto IB_PKEY=0x8001", "rdma_gid_index=3 rdma_pkey=0x8001"),
             ("IB_TRAFFIC_CLASS=106 IB_SL=5", "rdma_traffic_class=106 rdma_service_level=5"),
             ("MAX_RNDV_RAILS=1 IB_PATH_MTU=2048", "rdma_lanes=1 rdma_mtu=2048"),

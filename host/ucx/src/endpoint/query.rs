@@ -55,7 +55,9 @@ impl Turn {
         // The client may keep the names until it closes the endpoint.
         if devices.is_empty() {
             *devices = match path.transport {
-                TransportKind::Verbs => path.ports.into_iter().flat_map(CString::new).collect(),
+                TransportKind::Verbs | TransportKind::Mlx5 => {
+                    path.ports.into_iter().flat_map(CString::new).collect()
+                }
                 TransportKind::Tcp => vec![c"network".into()],
                 _ => vec![c"memory".into()],
             };
