@@ -8,7 +8,7 @@ use bellwire_core::proto::MessageId;
 use crate::abi::*;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::request::{Callback, Handle, OldCallback, Options, Param, Role};
+use crate::request::{Begun, Callback, Handle, OldCallback, Options, Param, Role};
 use crate::status::{Outcome, Result, Status};
 use crate::worker::Worker;
 
@@ -72,6 +72,21 @@ fn recv(worker: &'static Worker, data: Data, filter: Filter, options: &Options) 
         #[inline(always)]
         |state, buffer| state.engine().recv(filter, buffer),
     )
+}
+
+/// The upper half of MPICH's mask for `MPI_ANY_SOURCE`.
+const ANY_MPICH_RANK: u64 = 0xffff_0000;
+
+/// MPICH 5.0 pairs a receive from any rank with one for its own shared memory, and never ends the
+/// pair if our callback comes before it has linked them. So that callback waits for progress.
+#[inline(never)]
+fn recv_deferred(worker: &'static Worker, data: Data, filter: Filter, param: Param) -> Outcome {
+    Outcome::of(|| {
+        let options = Options::tagged(param)?;
+        worker.turn().launch_writing((&options, Role::Receive, None), data, |state, buffer| {
+            state.engine().recv(filter, buffer).map(Begun::Deferred)
+        })
+    })
 }
 
 /// Receives a message that has been claimed, tagged or active. It is used up whatever happens.
@@ -189,6 +204,9 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
 ) -> Outcome {
     // SAFETY: the caller's promise.
     let data = unsafe { Data::of(buffer, count, param) };
+    if mask >> 32 == ANY_MPICH_RANK && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+        return recv_deferred(worker, data, Filter::masked(tag, mask), param);
+    }
     Outcome::of(|| recv(worker, data, Filter::masked(tag, mask), &Options::tagged(param)?))
 }
 

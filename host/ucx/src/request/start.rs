@@ -23,6 +23,8 @@ const URGENT_BYTES: usize = 1024;
 pub(crate) enum Begun {
     Running(RequestId),
     Ended(Ending),
+    /// Only progress may tell of its end, even if that has come.
+    Deferred(RequestId),
 }
 
 impl From<Option<RequestId>> for Begun {
@@ -51,6 +53,10 @@ impl State {
         let id = match start(self).map(Into::into) {
             Ok(Begun::Running(id)) => id,
             Ok(Begun::Ended(ending)) => return Some(ending),
+            Ok(Begun::Deferred(id)) => {
+                self.track(id, request);
+                return None;
+            }
             Err(cause) => return Some(Ending::failed(cause)),
         };
         if is_urgent {

@@ -5,8 +5,10 @@
 enum { THREADS = 4, ROUNDS = 30, LONG = 80000, SHARED_TAG = THREADS };
 
 static MPI_Win window;
-/* Open MPI can crash, on UCX too, if one thread flushes while another first uses a window. */
+/* Open MPI crashes, on UCX too, if a thread flushes a window that another is starting to use, or
+ * used before it exited. So they take turns, and outlive the window. */
 static pthread_mutex_t window_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_barrier_t gate;
 
 struct thread {
     pthread_t handle;
@@ -44,6 +46,8 @@ static void *work(void *argument) {
         EQUAL(number, (round * THREADS + self->index) * size);
     }
     free(out), free(in);
+    pthread_barrier_wait(&gate);
+    pthread_barrier_wait(&gate);
     return NULL;
 }
 
@@ -56,14 +60,17 @@ void threads(void) {
         thread->index = thread - all;
         MPI_Comm_dup(WORLD, &thread->own);
     }
+    EQUAL(pthread_barrier_init(&gate, NULL, THREADS + 1), 0);
     EACH(thread, all) EQUAL(pthread_create(&thread->handle, NULL, work, thread), 0);
+    pthread_barrier_wait(&gate);
+    MPI_Win_unlock_all(window);
+    MPI_Win_free(&window);
+    pthread_barrier_wait(&gate);
     EACH(thread, all) {
         EQUAL(pthread_join(thread->handle, NULL), 0);
         taken += thread->taken;
     }
     EACH(thread, all) MPI_Comm_free(&thread->own);
-    MPI_Win_unlock_all(window);
-    MPI_Win_free(&window);
     EQUAL(taken, sent * (sent - 1) / 2);
     EQUAL(counter, sent / 10);
 }

@@ -116,8 +116,8 @@ CASE(a_fixed_heap_replaces_a_mapping_and_may_be_pointed_into, 0) {
             UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS | UCP_MEM_ADVISE_PARAM_FIELD_LENGTH | UCP_MEM_ADVISE_PARAM_FIELD_ADVICE,
             place, BYTES, UCP_MADV_WILLNEED};
         OK(ucp_mem_advise(context, window.handle, &advice));
-    } else if (!strstr(getenv("UCX_TLS"), "sm")) {
-        EQUAL(ucp_rkey_ptr(window.key, window.address + 100, &pointer), UCS_ERR_INVALID_ADDR);
+    } else if (!strstr(getenv("UCX_TLS"), "shm")) {
+        EQUAL(ucp_rkey_ptr(window.key, window.address + 100, &pointer), UCS_ERR_UNREACHABLE);
         OK(ucp_put(ep, "here", 5, window.address + 100, window.key));
         OK(ucp_ep_flush(ep));
     } else {
