@@ -219,7 +219,7 @@ impl Worker {
     }
 
     #[cold]
-    fn note_failure(&mut self, peer: Endpoint, cause: Cause) {
+    pub(crate) fn note_failure(&mut self, peer: Endpoint, cause: Cause) {
         let level = if cause == Cause::PeerClosed { log::Level::Debug } else { log::Level::Warn };
         log::log!(level, "{peer:?} has ended: {cause}");
         if self.failures.len() == MAX_FAILURES {
