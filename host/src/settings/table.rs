@@ -219,8 +219,9 @@ settings! {
         /// How long an RDMA device waits for an acknowledgement. It may take twice as long.
         rdma_timeout: Duration = Duration::from_secs(1), Time(Duration::from_micros(8)..=HOUR);
 
-        /// How often an RDMA device sends a packet again before it gives the peer up.
-        rdma_retries: u32 = 7, Count::any(0..=7);
+        /// How often an RDMA device sends a packet again before it gives the peer up. Soft-RoCE takes 7
+        /// to mean for ever.
+        rdma_retries: u32 = 6, Count::any(0..=7);
 
         /// Whether a ConnectX's queues are driven directly, in place of verbs. No adapter has run this.
         mlx5: bool = false, Switch;
