@@ -146,6 +146,12 @@ impl Transports {
         }
     }
 
+    /// Whether a device may carry out a link's puts and gets.
+    pub(crate) fn may_have_device(&self, link: Link) -> bool {
+        self.mlx5().is_some_and(|mlx5| mlx5.has(link))
+            || self.tcp.as_ref().is_some_and(|tcp| tcp.has(link) && tcp.may_have_device(link))
+    }
+
     pub(crate) fn why_not_shm(&self, link: Link) -> Option<&str> {
         self.why_not_shm.get(&link).map(String::as_str)
     }

@@ -34,6 +34,7 @@ const OPERATION_BYTES: usize = 256;
 #[derive(Clone)]
 pub struct Remote {
     pub(crate) route: engine::Remote,
+    copy_path: Path,
     mapping: Option<Arc<Borrowed>>,
 }
 
@@ -67,7 +68,7 @@ impl Remote {
 
     /// The way that puts and gets take. By [`Path::Progress`] they need the owner to call its worker.
     pub fn copy_path(&self) -> Path {
-        self.route.copy_path()
+        self.copy_path
     }
 
     /// The way that atomics take.
@@ -120,7 +121,10 @@ impl Worker {
     ///
     /// Why the endpoint has ended.
     pub fn unpack(&mut self, peer: Endpoint, key: &Key) -> Result<Remote> {
-        let is_local = self.engine.transport().kind_of(self.link(peer)?) != TransportKind::Tcp;
+        let (link, transports) = (self.link(peer)?, self.engine.transport());
+        let is_local =
+            matches!(transports.kind_of(link), TransportKind::Loopback | TransportKind::Shm);
+        let has_device = transports.may_have_device(link);
         let owner = self.peer_id(peer)?.map(|id| id.0.context.get());
         self.release_mappings();
         let voucher = key.voucher().filter(|voucher| is_local && Some(voucher.context) == owner);
@@ -136,7 +140,11 @@ impl Worker {
             // operations of a worker that either waits for them or `hold`s the mapping.
             route = unsafe { route.mapped(mapping.start(), mapping.is_open()) };
         }
-        Ok(Remote { route, mapping })
+        let copy_path = match route.copy_path() {
+            Path::Nic if !has_device => Path::Progress,
+            path => path,
+        };
+        Ok(Remote { route, copy_path, mapping })
     }
 
     /// Counts an operation on `len` bytes, and returns whether it may skip [`catch_up`](Self::catch_up).

@@ -59,6 +59,10 @@ impl Network {
         Ok(Self(tcp))
     }
 
+    pub(crate) fn may_have_device(&self, _: Link) -> bool {
+        false
+    }
+
     pub(crate) fn route(&self, _: Link) -> Result<Route, &str> {
         Err(WHY)
     }

@@ -84,6 +84,11 @@ impl Network {
         reason.map(String::as_str)
     }
 
+    /// Whether a link is on the fabric, or may yet be.
+    pub(crate) fn may_have_device(&self, link: Link) -> bool {
+        self.fabric.is_some() && self.reason(link).is_none()
+    }
+
     /// The way that a link takes on the fabric, or why it uses its socket.
     pub(crate) fn route(&self, link: Link) -> Result<Route, &str> {
         let fabric = self.fabric.as_ref().ok_or("this context has no RDMA")?;
