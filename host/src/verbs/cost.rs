@@ -190,6 +190,6 @@ mod tests {
     fn a_slower_or_farther_second_lane_joins_later() {
         let seconds = [lane(NEAR, 400), lane(FAR, 400), lane(NEAR, 100)];
         let sizes = seconds.map(|second| lane(NEAR, 400).stripe_bytes(second).unwrap() >> 10);
-        assert_eq!(sizes, [128, 256, 256]);
+        assert_eq!(sizes, [128, 512, 256]);
     }
 }

@@ -20,8 +20,10 @@
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
 mod data;
+mod echo;
 pub(crate) mod net;
 mod peer;
+mod warnings;
 
 use std::panic;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -30,8 +32,10 @@ use std::time::{Duration, Instant};
 use bellwire::{Cause, Context, Endpoint, Error, Settings, TransportKind, Worker};
 
 pub(crate) use self::data::{assert_pattern, pattern};
+pub(crate) use self::echo::{assert_echoes, echo};
 use self::peer::Children;
 pub(crate) use self::peer::{Line, Peer};
+pub(crate) use self::warnings::Warnings;
 
 /// The transports that join two processes.
 const TRANSPORTS: &[TransportKind] = &[TransportKind::Shm, TransportKind::Tcp];

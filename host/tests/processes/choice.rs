@@ -1,11 +1,10 @@
 //! The same program takes the best path by itself.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use bellwire::{BulkPath, Cause, Error, TransportKind};
 
-use crate::common::{drive, failure, linger};
+use crate::common::{Warnings, drive, failure, linger};
 use crate::death::{assert_echoes, echo};
 use crate::listener::on_one_host;
 use crate::system;
@@ -48,27 +47,11 @@ fn one_worker_uses_the_loopback_shared_memory_and_tcp_at_once() {
     });
 }
 
-struct Warnings(Mutex<Vec<String>>);
-
-impl log::Log for Warnings {
-    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-        true
-    }
-
-    fn log(&self, record: &log::Record<'_>) {
-        self.0.lock().unwrap().push(record.args().to_string());
-    }
-
-    fn flush(&self) {}
-}
-
 #[test]
 fn a_fall_to_tcp_is_explained_logged_once_and_can_be_forbidden() {
-    static WARNINGS: Warnings = Warnings(Mutex::new(Vec::new()));
     on_one_host(|scene| {
         scene.alone(|scene| {
-            log::set_logger(&WARNINGS).unwrap();
-            log::set_max_level(log::LevelFilter::Warn);
+            let warnings = Warnings::record();
             scene.set("transports", "all");
             let mut worker = scene.worker();
             scene.set("fallback", "off");
@@ -84,7 +67,7 @@ fn a_fall_to_tcp_is_explained_logged_once_and_can_be_forbidden() {
             assert!(matches!(&error, Error::Unreachable(why) if is_named(why)), "{error}");
             let chosen = strict.connect(without_shm.address()).unwrap();
             assert_eq!(strict.explain(chosen).unwrap().transport, TransportKind::Tcp);
-            assert_eq!(WARNINGS.0.lock().unwrap().len(), 0, "what a setting asks for is no fall");
+            assert_eq!(warnings.so_far().len(), 0, "what a setting asks for is no fall");
 
             for other in &mut hidden {
                 let peer = worker.connect(other.address()).unwrap();
@@ -94,7 +77,7 @@ fn a_fall_to_tcp_is_explained_logged_once_and_can_be_forbidden() {
                 let explanation = worker.explain(peer).unwrap().to_string();
                 assert!(explanation.contains("not shm: it has set `shm_dir`"), "{explanation}");
             }
-            let warnings = WARNINGS.0.lock().unwrap().clone();
+            let warnings = warnings.so_far();
             assert!(matches!(&warnings[..], [only] if only.contains("`shm_dir`")), "{warnings:?}");
         });
     });

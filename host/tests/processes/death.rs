@@ -13,24 +13,8 @@ use rustix::process::Signal;
 use crate::common::{
     Scene, assert_pattern, cause, drive, failure, linger, on, on_each_transport, pattern,
 };
+pub(crate) use crate::common::{assert_echoes, echo};
 use crate::system;
-
-const ECHO: u64 = 100;
-
-/// Answers until its parent closes.
-pub(crate) fn echo(_: &mut Scene, worker: &mut Worker, parent: Endpoint) {
-    while let Ok((_, bytes)) = worker.recv_vec(Filter::tag(ECHO).sent_by(parent)) {
-        worker.send(parent, ECHO, &bytes).unwrap();
-    }
-}
-
-#[track_caller]
-pub(crate) fn assert_echoes(worker: &mut Worker, peer: Endpoint) {
-    for len in [8; 20].into_iter().chain([12_000, 1 << 20]) {
-        worker.send(peer, ECHO, &pattern(7, len)).unwrap();
-        assert_pattern(7, len, &worker.recv_vec(Filter::tag(ECHO).sent_by(peer)).unwrap().1);
-    }
-}
 
 /// Leaves one message whole and two offered, and then ends in the way that it is told.
 fn victim(scene: &mut Scene, worker: &mut Worker, parent: Endpoint) {

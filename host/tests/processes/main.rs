@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod heap;
+mod killer;
 mod system;
 
 mod active;
@@ -27,3 +28,4 @@ mod remote_atomics;
 mod sleep;
 mod tagged;
 mod tcp;
+mod verbs;
