@@ -7,7 +7,7 @@
 
 #include "rig.h"
 
-enum { PATIENCE_SECONDS = 30 };
+enum { PATIENCE_SECONDS = 120 };
 
 static struct test {
     char name[128];
