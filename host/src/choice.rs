@@ -7,7 +7,7 @@ use bellwire_core::transport::Link;
 
 use crate::address::Doorway;
 use crate::verbs::Fabric;
-use crate::{Address, Error, Result, Settings, TransportKind, mlx5};
+use crate::{Address, Error, Result, Settings, TransportKind, mlx5, os};
 
 #[derive(Debug)]
 pub(crate) struct Policy {
@@ -37,7 +37,10 @@ impl Policy {
         let fabric = match may_use_verbs.then(|| Fabric::open(&settings)) {
             None if mlx5.is_ok() => Err("our `mlx5` setting takes its place".into()),
             None => Err(Self::left_out(TransportKind::Verbs)),
-            Some(Err(Error::Unsupported { why, .. })) if !is_needed => Err(why),
+            Some(Err(Error::Unsupported { why, .. })) if !is_needed => {
+                warn_of_idle_adapter(&why);
+                Err(why)
+            }
             Some(opened) => Ok(Arc::new(opened?)),
         };
         Ok(Self { settings, fabric, mlx5, has_fallen: AtomicBool::new(false) })
@@ -91,5 +94,13 @@ impl Policy {
             log::warn!("trying TCP for a peer on this machine, since shared memory fails: {why}");
         }
         Ok((link, why))
+    }
+}
+
+/// A program that was built for RDMA would otherwise run slowly without a word. It warns once.
+fn warn_of_idle_adapter(why: &str) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if cfg!(feature = "verbs") && os::has_rdma_device() && !HAS_WARNED.swap(true, Relaxed) {
+        log::warn!("using TCP, since verbs can use no RDMA device that the kernel lists: {why}");
     }
 }
