@@ -258,11 +258,13 @@ fn a_completion_in_the_middle_of_a_wqe_frees_no_later_one() {
         let mut pair = Pair::new(QueueKind::RcSend, 16, |sq| sq.start = start);
         let tickets = [(); 4].map(|()| pair.sq.post(long()).unwrap());
         pair.complete(cqe(SENT, QPN, (start as u16).wrapping_add(named), 0)).unwrap();
-        let ended = named / 4 + 1;
-        assert_eq!(pair.sq.room(), ended * 4, "block {named}");
-        assert!(pair.sq.is_outstanding(tickets[usize::from(ended)]) && !pair.sq.is_idle());
-        (0..ended).for_each(|_| _ = pair.sq.post(long()).unwrap());
+        let room = named + if named % 4 == 0 { 4 } else { 1 };
+        assert_eq!(pair.sq.room(), room, "block {named}");
+        (0..room).for_each(|_| _ = pair.sq.post(Request::nop()).unwrap());
         assert_eq!(pair.sq.post(Request::nop()), Err(PostError::Full));
+        assert!(pair.sq.is_outstanding(tickets[usize::from(named / 4 + 1)]));
+        pair.complete(cqe(SENT, QPN, tickets[3].counter(), 0)).unwrap();
+        assert_eq!(pair.sq.room(), 16 - room);
     }
 }
 

@@ -155,19 +155,12 @@ impl<B: Board> SendQueue<B> {
     /// The first block that is still in use.
     #[inline(always)]
     fn tail(&self) -> u16 {
-        let known = self.limit.wrapping_sub(self.memory.blocks);
-        if self.unfinished == known {
-            return known;
+        if self.unfinished == self.limit.wrapping_sub(self.memory.blocks) {
+            return self.unfinished;
         }
         let done = self.unfinished.wrapping_sub(1);
-        // A faulty NIC may have named a block in the middle of a WQE, where data would pass for a
-        // size. That WQE's end is then found from the last start that is known.
-        let mut end = if self.memory.starts_at(done) { done } else { known };
-        while end.wrapping_sub(known) <= done.wrapping_sub(known) {
-            end = end.wrapping_add(self.memory.units_at(end).blocks());
-        }
         // Even data that imitates a WQE frees no more than the NIC could by naming the last.
-        done.wrapping_add(end.wrapping_sub(done).min(self.rung.wrapping_sub(done)))
+        done.wrapping_add(self.memory.blocks_named(done).min(self.rung.wrapping_sub(done)))
     }
 
     /// Ends the request that a completion names and all before it, and returns its ticket.

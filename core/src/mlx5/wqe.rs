@@ -257,11 +257,15 @@ impl<B: Board> SendRing<B> {
         self.ring.write_back(&self.board, offset(start), blocks << 6);
     }
 
-    /// Whether a block begins with its own counter and this queue's number, as a WQE does.
+    /// How many blocks a completion that names `block` is for. A faulty NIC may name one in the middle
+    /// of a WQE, where data would pass for a size, and the rest of that WQE then waits for the next.
     #[inline(always)]
-    pub(super) fn starts_at(&self, block: u16) -> bool {
-        let word = self.ring.window::<64>(offset(block)).load::<u64>(0) ^ self.qpn_word;
-        u64::from_be(word) & 0x00ff_ff00_ffff_ff00 == u64::from(block) << 40
+    pub(super) fn blocks_named(&self, block: u16) -> u16 {
+        // A WQE's first word has its own counter, a small opcode and its size. Comparing the number
+        // of its queue too would cost every post a register.
+        let word = u64::from_be(self.ring.window::<64>(offset(block)).load(0));
+        let rest = word.wrapping_sub(u64::from(block) << 40) & 0x00ff_ffe0_0000_003f;
+        if (1..64).contains(&rest) { Units(rest as u8).blocks() } else { 1 }
     }
 
     /// The size of the WQE that was written at `start`.
