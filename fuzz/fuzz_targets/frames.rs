@@ -12,6 +12,8 @@ mod common;
 #[path = "../../core/tests/common/script.rs"]
 mod script;
 
+use std::collections::BTreeSet;
+
 use bellwire_core::Error;
 use bellwire_core::memory::Arena;
 use bellwire_core::proto::{
@@ -60,6 +62,8 @@ struct Rig {
     peers: [EndpointId; 3],
     /// Endpoints that have been replaced, whose streams may still hold bytes.
     former: Vec<EndpointId>,
+    /// Every number that a frame may have given a stream.
+    streams: BTreeSet<u32>,
     /// Every request that there has been, for frames to name.
     ids: Vec<RequestId>,
     pending: Vec<(RequestId, Buffer)>,
@@ -79,7 +83,7 @@ impl Rig {
         (config.credit_messages, config.credit_bytes) = (0, 0);
         let mut worker = script.worker(heap.clone(), config);
         let peers = [0, 1, HONEST].map(|link| script.open(&mut worker, link));
-        let (former, ids, pending, returned, claimed) = Default::default();
+        let (former, streams, ids, pending, returned, claimed) = Default::default();
         let memory = [(); 2].map(|()| Buffer::blank(REGION_BYTES));
         let regions = [(0, Rights::all()), (1, Rights::READ)].map(|(it, rights)| {
             // SAFETY: the memory outlasts the worker, which alone uses the regions.
@@ -95,6 +99,7 @@ impl Rig {
             heap,
             peers,
             former,
+            streams,
             ids,
             pending,
             returned,
@@ -159,10 +164,10 @@ impl Rig {
         self.enter(Ok(Some(started.unwrap())), buffer);
     }
 
-    fn recv_stream(&mut self, peer: EndpointId, len: usize, fill: Fill) {
+    fn recv_stream(&mut self, (peer, stream): (EndpointId, u32), len: usize, fill: Fill) {
         let buffer = Buffer::blank(len);
         // SAFETY: as in `send`.
-        let started = self.worker.recv_stream(peer, unsafe { buffer.to_recv() }, fill);
+        let started = self.worker.recv_stream_on(peer, stream, unsafe { buffer.to_recv() }, fill);
         self.enter(started.map(Some), buffer);
     }
 
@@ -216,6 +221,7 @@ impl Rig {
             choice @ 192.. => self.tickets[usize::from(choice % 2)],
             choice => u64::from(choice % 4),
         };
+        self.streams.extend([first as u32, word as u32]);
         let mut payload = vec![0; number(input)? as usize % (PAYLOAD_BYTES + 1)];
         // No frame has more than four words of its payload looked at.
         for word in payload.chunks_mut(8).take(4) {
@@ -270,7 +276,7 @@ impl Rig {
         match action {
             0 => self.send(link, choice, len),
             1 if choice >= 128 => {
-                self.recv_stream(peer, len, [Fill::Some, Fill::All][link as usize])
+                self.recv_stream((peer, 0), len, [Fill::Some, Fill::All][link as usize])
             }
             1 | 2 => self.recv(filter, len),
             3 => self.claimed.extend(self.worker.claim(filter).ok().flatten().map(|it| it.0)),
@@ -334,8 +340,10 @@ impl Rig {
         assert_eq!(self.script.poll(&mut self.worker), Progress::Idle);
         while self.take_active(false).is_some() {}
         for peer in [&self.former[..], &self.peers].concat() {
-            while self.worker.has_stream_bytes(peer) {
-                self.recv_stream(peer, 64 << 10, Fill::Some);
+            for stream in self.streams.clone() {
+                while self.worker.stream_piece_on(peer, stream) != 0 {
+                    self.recv_stream((peer, stream), 64 << 10, Fill::Some);
+                }
             }
         }
         for channel in [Channel::USER, Channel::COLLECTIVE] {
