@@ -21,6 +21,8 @@ mod handshake;
 mod lane;
 mod links;
 mod rail;
+#[cfg(test)]
+mod tests;
 mod transfers;
 mod transport;
 mod wire;
