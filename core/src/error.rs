@@ -24,6 +24,9 @@ pub enum Error {
     /// Its send was interrupted or failed. The buffer may be partly written.
     #[error("the sender withdrew the message")]
     Withdrawn,
+    /// The code is the receiver's own.
+    #[error("the receiver declined the message, with code {0}")]
+    Declined(u8),
     /// A `Pack` or an `Unpack` said so, or packed nothing or too much.
     #[error("the datatype could not pack or unpack the message")]
     Datatype,

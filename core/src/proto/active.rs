@@ -1,7 +1,7 @@
 //! Active messages: an id, a header and a payload, taken in the order of arrival with no matching.
 
 use super::message::Shelf;
-use super::request::State;
+use super::request::{Flags, State};
 use super::wire::{Frame, MAX_HEADER_BYTES, Offer};
 use super::{Channel, EndpointId, Envelope, MessageId, Platform, RequestId, SendBuffer, Worker};
 use crate::list::List;
@@ -156,10 +156,37 @@ impl<P: Platform> Worker<P> {
         if payload.bytes().is_some_and(|bytes| self.try_send_active(peer, id, header, bytes)) {
             return Ok(None);
         }
+        self.queue_active(Flags::empty(), peer, id, header, payload)
+    }
+
+    /// Like [`send_active`](Self::send_active), but the payload waits here however short it is.
+    ///
+    /// # Errors
+    ///
+    /// As for `send_active`.
+    pub fn offer_active(
+        &mut self,
+        peer: EndpointId,
+        id: u16,
+        header: &[u8],
+        payload: SendBuffer,
+    ) -> Result<Option<RequestId>, Error> {
+        self.queue_active(Flags::OFFERS, peer, id, header, payload)
+    }
+
+    #[inline(always)]
+    fn queue_active(
+        &mut self,
+        flags: Flags,
+        peer: EndpointId,
+        id: u16,
+        header: &[u8],
+        payload: SendBuffer,
+    ) -> Result<Option<RequestId>, Error> {
         if header.len() > MAX_HEADER_BYTES {
             return Err(Error::HeaderTooLong);
         }
-        self.queue_send((State::Active, Channel::USER), peer, id.into(), header, payload)
+        self.queue_send((State::Active, Channel::USER, flags), peer, id.into(), header, payload)
     }
 
     /// Does a [`send_active`](Self::send_active) if it can end in this call, and returns whether it

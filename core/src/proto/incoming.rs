@@ -1,6 +1,7 @@
 //! Charging each frame that arrives to its sender's credit, and handing it to its protocol.
 
 use super::endpoint::Assembly;
+use super::request::Flags;
 use super::wire::{Frame, Offer};
 use super::{Channel, EndpointId, Envelope, Platform, Worker};
 use crate::list::NIL;
@@ -51,7 +52,23 @@ impl<P: Platform> Worker<P> {
     /// as long as they could take the same shortcut. What they share is looked up only once.
     #[inline(never)]
     pub(super) fn take_run(&mut self, link: Link) {
-        let Some(endpoint) = self.endpoints.table.at_mut(link) else { return };
+        let first = self.mailboxes.of(Channel::USER).posted.first();
+        match self.requests.table.at(first) {
+            Some(request) if request.flags == Flags::WATCHED => self.take_watched_run(link, first),
+            _ => _ = self.take_run_of(link, Flags::empty()),
+        }
+    }
+
+    #[inline(never)]
+    fn take_watched_run(&mut self, link: Link, first: u32) {
+        let taken = self.take_run_of(link, Flags::WATCHED);
+        self.requests.queue_completions(first, taken);
+    }
+
+    /// Returns how many receives have ended. They all have exactly these flags.
+    #[inline(always)]
+    fn take_run_of(&mut self, link: Link, flags: Flags) -> u32 {
+        let Some(endpoint) = self.endpoints.table.at_mut(link) else { return 0 };
         let (posted, table) =
             (&mut self.mailboxes.of(Channel::USER).posted, &mut *self.requests.table);
         let (peer, mark, mut allowed) =
@@ -64,7 +81,7 @@ impl<P: Platform> Worker<P> {
                 if first == (Frame::Tag { channel: Channel::USER, len, tag }).header()[0]
                     && let Some(left) = allowed.plenty_after(len, mark)
                     && let Some(request) = table.get_mut(next as usize)
-                    && request.flags.is_empty()
+                    && request.flags == flags
                     && let Some(room) = request.meet_whole(Envelope { peer, tag, len })
                 {
                     (allowed, next) = (left, request.node.next());
@@ -79,6 +96,7 @@ impl<P: Platform> Worker<P> {
         endpoint.ledger.allowed = allowed;
         posted.remove_before(table, next);
         self.requests.pending = self.requests.pending.wrapping_sub(taken);
+        taken
     }
 
     /// The header comes as two words so that everything is passed in registers.

@@ -175,7 +175,7 @@ impl<P: Platform> Worker<P> {
     #[inline(never)]
     pub(super) fn queue_send(
         &mut self,
-        (state, channel): (State, Channel),
+        (state, channel, flags): (State, Channel, Flags),
         peer: EndpointId,
         tag: u64,
         header: &[u8],
@@ -188,8 +188,7 @@ impl<P: Platform> Worker<P> {
         let element = self.messages.pools.copy(header.into())?;
         let envelope =
             Envelope { peer, tag, len: if state == State::Writing { 0 } else { buffer.len() } };
-        let (index, request) =
-            self.requests.open_for(&mut self.arbiter, envelope, Flags::empty())?;
+        let (index, request) = self.requests.open_for(&mut self.arbiter, envelope, flags)?;
         (request.cursor, request.channel) = (Cursor::reading(buffer), channel);
         (request.staged, request.detail) = (element, header.len() as u32);
         let id = request.id(index);
@@ -261,10 +260,11 @@ impl<P: Platform> Worker<P> {
         }
     }
 
-    fn update_clear(&mut self, link: Link) {
+    pub(super) fn update_clear(&mut self, link: Link) {
         if let Some(endpoint) = self.endpoints.at(link) {
             endpoint.is_clear = endpoint.state == endpoint::State::Open
                 && !endpoint.holds_frames
+                && !endpoint.traffic.has_fence()
                 && self.arbiter.len(Queue::Sends.of(link)) == 0;
         }
     }
@@ -274,17 +274,30 @@ impl<P: Platform> Worker<P> {
         let had_work = !self.arbiter.is_idle();
         for _ in 0..BUDGET {
             let Some((queue, index)) = self.arbiter.peek() else { break };
-            let verdict = self.send_next_frame(queue / 4, index);
+            let (link, had_fence) = (queue / 4, self.has_fence(queue / 4));
+            let verdict = self.send_next_frame(link, index);
             self.arbiter.settle(verdict);
-            self.update_clear(queue / 4);
+            if had_fence && !self.has_fence(link) {
+                self.arbiter.schedule(Queue::Sends.of(link));
+            }
+            self.update_clear(link);
         }
         had_work
+    }
+
+    fn has_fence(&mut self, link: Link) -> bool {
+        self.endpoints.at(link).is_some_and(|endpoint| endpoint.traffic.has_fence())
     }
 
     /// Sends one frame for a request, and tells the arbiter what became of it. Nothing under here
     /// touches the arbiter's queues.
     pub(super) fn send_next_frame(&mut self, link: Link, index: u32) -> Verdict {
         let sent = match self.requests.at(index).map(|request| request.state) {
+            Some(State::Tagged | State::Synchronous | State::Active | State::Writing)
+                if self.has_fence(link) =>
+            {
+                None
+            }
             Some(State::Tagged | State::Synchronous | State::Active) => {
                 self.send_first_frame(link, index)
             }
@@ -311,6 +324,7 @@ impl<P: Platform> Worker<P> {
         let whole_len = header_len.saturating_add(len);
         let most = endpoint.payload_bytes as usize;
         let is_eager = match request.state {
+            State::Active if request.flags.contains(Flags::OFFERS) => false,
             State::Active => whole_len <= most,
             State::Tagged if len > most && len > self.transport.eager_bytes(link) => false,
             // Without byte credit, a send that holds up others is offered instead. A lone one waits,

@@ -151,6 +151,8 @@ bitflags::bitflags! {
         const STOPPED = 32;
         /// It has been reported before the protocol was done with it.
         const GIVEN_UP = 64;
+        /// An active message whose payload waits here, however short it is.
+        const OFFERS = 128;
     }
 }
 
@@ -351,6 +353,15 @@ impl<S: ChunkSource> Requests<S> {
         request.node.set_next(mem::replace(&mut self.free, index));
     }
 
+    /// Queues `count` watched requests that have ended, whose nodes still lead on from `index`.
+    #[inline(always)]
+    pub(super) fn queue_completions(&mut self, mut index: u32, count: u32) {
+        for _ in 0..count {
+            let next = self.table.at(index).map_or(NIL, |request| request.node.next());
+            self.completed.push(&mut self.table, mem::replace(&mut index, next), node);
+        }
+    }
+
     /// Ends the life of an entry's handle.
     #[inline(never)]
     fn close(&mut self, index: u32) {
@@ -508,6 +519,20 @@ impl<P: Platform> Worker<P> {
         let index = self.requests.completed.head();
         let id = self.requests.table.at(index)?.id(index);
         Some((id, self.take(id)?))
+    }
+
+    /// A shortcut to [`next_completion`](Self::next_completion) for a request that has simply
+    /// succeeded. It may decline.
+    #[inline(always)]
+    pub fn next_success(&mut self) -> Option<(RequestId, Envelope)> {
+        let index = self.requests.completed.head();
+        let is_plain = |it: &&Request| it.phase == Phase::Succeeded && it.flags == Flags::WATCHED;
+        let request = self.requests.table.at(index).filter(is_plain)?;
+        let envelope = Envelope { peer: request.peer, tag: request.tag, len: request.len };
+        let (id, next) = (request.id(index), request.node.next());
+        self.requests.completed.start_at(&mut self.requests.table, next, node);
+        self.requests.recycle(index);
+        Some((id, envelope))
     }
 
     /// Like [`next_completion`](Self::next_completion), but the completion is left to be

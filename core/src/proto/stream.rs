@@ -85,7 +85,13 @@ impl<P: Platform> Worker<P> {
         if buffer.bytes().is_some_and(|bytes| self.try_send_bytes(peer, stream, bytes)) {
             return Ok(None);
         }
-        self.queue_send((State::Writing, Channel::STREAM), peer, stream.into(), &[], buffer)
+        self.queue_send(
+            (State::Writing, Channel::STREAM, Flags::empty()),
+            peer,
+            stream.into(),
+            &[],
+            buffer,
+        )
     }
 
     /// Appends all of `bytes` to the stream if that takes no waiting, and returns whether it did.

@@ -49,7 +49,7 @@ impl<P: Platform> Worker<P> {
         {
             return Ok(None);
         }
-        self.queue_send((State::Tagged, channel), peer, tag, &[], buffer)
+        self.queue_send((State::Tagged, channel, Flags::empty()), peer, tag, &[], buffer)
     }
 
     /// Does a [`send`](Self::send) if it can end in this call with one frame, and returns whether it
@@ -94,7 +94,7 @@ impl<P: Platform> Worker<P> {
         tag: u64,
         buffer: SendBuffer,
     ) -> Result<Option<RequestId>, Error> {
-        self.queue_send((State::Synchronous, Channel::USER), peer, tag, &[], buffer)
+        self.queue_send((State::Synchronous, Channel::USER, Flags::empty()), peer, tag, &[], buffer)
     }
 
     /// Starts to receive the oldest message that `filter` accepts, or else the next to arrive that
@@ -106,11 +106,8 @@ impl<P: Platform> Worker<P> {
     /// left no such message.
     #[inline(always)]
     pub fn recv(&mut self, filter: Filter, buffer: RecvBuffer) -> Result<RequestId, Error> {
-        if filter.peer == EndpointId::NONE
-            && self.mailboxes.of(filter.channel).unexpected.is_empty()
-            && self.requests.has_free()
-        {
-            return self.post(filter, buffer);
+        if self.can_post(filter) {
+            return self.post(filter, buffer, None);
         }
         // The call takes and returns only words, so that nothing above goes through memory.
         let mut result = Err(Error::OutOfMemory);
@@ -120,6 +117,21 @@ impl<P: Platform> Worker<P> {
             RequestId::NONE => result.and(Err(Error::OutOfMemory)),
             id => Ok(id),
         }
+    }
+
+    /// A shortcut to [`recv`](Self::recv) and [`watch`](Self::watch), for when no message is waiting.
+    /// It may decline, and never gives a request that has ended.
+    #[inline(always)]
+    pub fn try_recv_watched(&mut self, filter: Filter, buffer: RecvBuffer) -> Option<RequestId> {
+        self.can_post(filter).then_some(())?;
+        self.post(filter, buffer, Some(Flags::WATCHED)).ok()
+    }
+
+    #[inline(always)]
+    fn can_post(&mut self, filter: Filter) -> bool {
+        filter.peer == EndpointId::NONE
+            && self.mailboxes.of(filter.channel).unexpected.is_empty()
+            && self.requests.has_free()
     }
 
     #[inline(never)]
@@ -136,18 +148,24 @@ impl<P: Platform> Worker<P> {
         let unexpected = &mut self.mailboxes.of(filter.channel).unexpected;
         let started = match unexpected.find(&mut self.messages.table, filter) {
             Some(message) => self.recv_stored(message, buffer),
-            None => self.check_filter(filter).and_then(|()| self.post(filter, buffer)),
+            None => self.check_filter(filter).and_then(|()| self.post(filter, buffer, None)),
         };
         *result = started.map(drop);
         started.unwrap_or(RequestId::NONE)
     }
 
     #[inline(always)]
-    fn post(&mut self, filter: Filter, buffer: RecvBuffer) -> Result<RequestId, Error> {
+    fn post(
+        &mut self,
+        filter: Filter,
+        buffer: RecvBuffer,
+        flags: Option<Flags>,
+    ) -> Result<RequestId, Error> {
         let (index, request) = self.requests.open(&mut self.arbiter)?;
         (request.tag, request.mask, request.peer) = (filter.tag, filter.mask, filter.peer);
         (request.channel, request.len, request.cursor) =
             (filter.channel, 0, Cursor::writing(buffer));
+        flags.inspect(|&flags| request.flags = flags);
         let id = request.id(index);
         self.mailboxes.of(filter.channel).posted.push(&mut self.requests.table, index);
         Ok(id)
@@ -216,10 +234,23 @@ impl<P: Platform> Worker<P> {
     ///
     /// [`Error::StaleHandle`].
     pub fn discard(&mut self, message: MessageId) -> Result<(), Error> {
+        self.drop_claimed(message, Ok(()))
+    }
+
+    /// Drops a claimed message. If its sender is still waiting, that fails with [`Error::Declined`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::StaleHandle`].
+    pub fn decline(&mut self, message: MessageId, code: u8) -> Result<(), Error> {
+        self.drop_claimed(message, Err(Error::Declined(code)))
+    }
+
+    fn drop_claimed(&mut self, message: MessageId, result: Result<(), Error>) -> Result<(), Error> {
         if !self.messages.is_claimed(message) {
             return Err(Error::StaleHandle);
         }
-        self.drop_message(message.index(), Ok(()));
+        self.drop_message(message.index(), result);
         Ok(())
     }
 

@@ -60,6 +60,8 @@ const FAULTS: [Error; 7] = [
     Error::Misaligned,
     Error::Unsupported,
 ];
+/// Marks the result of a message that has been declined. The low byte is the receiver's code.
+const DECLINED: usize = 0x100;
 
 /// The header of a frame. Its lengths are what the peer claims.
 #[derive(Clone, Copy, Debug)]
@@ -106,12 +108,16 @@ pub(super) enum Frame {
 
 /// An error that the peer has no use for is sent as success.
 fn code(result: Result<(), Error>) -> usize {
+    if let Err(Error::Declined(code)) = result {
+        return DECLINED | usize::from(code);
+    }
     FAULTS.iter().position(|&fault| result == Err(fault)).map_or(0, |at| at.wrapping_add(1))
 }
 
 fn result(code: usize) -> Result<Result<(), Error>, Violation> {
     match code.checked_sub(1) {
         None => Ok(Ok(())),
+        _ if code & !0xff == DECLINED => Ok(Err(Error::Declined(code as u8))),
         Some(at) => FAULTS.get(at).map(|&fault| Err(fault)).ok_or(Violation::UnknownFrame),
     }
 }

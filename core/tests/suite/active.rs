@@ -1,7 +1,7 @@
 //! Active messages.
 
 use bellwire_core::Error;
-use bellwire_core::proto::{Active, Config, Filter, MAX_HEADER_BYTES};
+use bellwire_core::proto::{Active, Config, Filter, MAX_HEADER_BYTES, SendBuffer};
 
 use super::Fixture;
 use super::buffer::to_vec;
@@ -82,6 +82,18 @@ pub(crate) fn a_long_payload_waits_at_the_sender<F: Fixture>() {
     let recv = rig.recv_claimed(b, message, 70_000).unwrap();
     assert_eq!(rig.received(recv, 3, 100_000), Err(Error::Truncated));
     rig.sent(send);
+}
+
+pub(crate) fn a_short_payload_can_be_offered_and_declined<F: Fixture>() {
+    let (mut rig, a, b) = Rig::<F>::pair(Config::default());
+    let bytes = SendBuffer::new(payload(3, 8));
+    let send = rig.start(a.node, |it| it.offer_active(a.peer, 3, &[], bytes)).unwrap();
+    let active = next(&mut rig, b, 3, [0, 8]);
+    assert!(active.payload().is_none());
+    let message = active.claim().unwrap();
+    assert!(rig.worker(a.node).is_offered(send.id.unwrap()));
+    rig.worker(b.node).decline(message, 233).unwrap();
+    assert_eq!(rig.end(send), Err(Error::Declined(233)));
 }
 
 pub(crate) fn a_dropped_message_frees_its_sender<F: Fixture>() {

@@ -152,6 +152,7 @@ macro_rules! tests {
             messages_that_nobody_takes_queue_in_order,
             a_kept_message_outlasts_later_traffic,
             a_long_payload_waits_at_the_sender,
+            a_short_payload_can_be_offered_and_declined,
             a_dropped_message_frees_its_sender,
             the_envelope_is_the_way_back,
             a_long_header_is_refused,
@@ -215,6 +216,7 @@ macro_rules! tests {
             events_are_held_to_their_credit,
             a_flush_waits_for_the_owner,
             flush_all_keeps_an_error_until_it_is_reported,
+            a_message_does_not_pass_a_fence,
             a_fence_orders_every_pair_of_paths,
         );
     };

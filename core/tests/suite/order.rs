@@ -100,6 +100,22 @@ pub(crate) fn flush_all_keeps_an_error_until_it_is_reported<F: Fixture>() {
 
 /// Two regions over the same memory. A long operation by one path is followed by a short one, on its
 /// last bytes, by the other.
+pub(crate) fn a_message_does_not_pass_a_fence<F: Fixture>() {
+    const LEN: usize = 600_000;
+    let (mut rig, a, b) = Rig::<F>::pair(Config::default());
+    for (name, via) in (1..).zip(paths::<F>()) {
+        let target = rig.target(a, b, via, LEN);
+        let put = rig.put(&target, 0, name, LEN).unwrap();
+        rig.worker(a.node).fence_all().unwrap();
+        let send = rig.send(a, name, 8);
+        rig.arrival(b, name);
+        assert!(target.bytes() == payload(name, LEN), "the message came first by {via:?}");
+        let recv = rig.recv(b, name, 8);
+        rig.expect(recv, name, 8);
+        [put, send].into_iter().for_each(|op| rig.sent(op));
+    }
+}
+
 pub(crate) fn a_fence_orders_every_pair_of_paths<F: Fixture>() {
     const LEN: usize = 100_000;
     let (mut rig, a, b) = Rig::<F>::pair(Config::default());

@@ -32,7 +32,8 @@ impl Worker {
     }
 
     /// Makes every earlier put, get and atomic with `peer` take effect before any later one, whatever
-    /// their regions and paths. It does not wait: later ones are held back if they could overtake.
+    /// their regions and paths, and before a later message arrives. It does not wait: what could
+    /// overtake is held back.
     ///
     /// # Errors
     ///

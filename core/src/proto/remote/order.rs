@@ -47,6 +47,12 @@ pub(in crate::proto) struct Traffic {
 }
 
 impl Traffic {
+    /// Whether a fence is in the queue, which no message may pass.
+    #[inline]
+    pub(in crate::proto) fn has_fence(&self) -> bool {
+        self.fences != 0
+    }
+
     fn is_waiting(&self) -> bool {
         self.questions != 0 || self.accesses != 0
     }
@@ -137,8 +143,8 @@ impl<P: Platform> Worker<P> {
         }
     }
 
-    /// Makes every earlier put, get and atomic with `peer` take effect before any later one. It
-    /// does not wait: later ones are held back if they could overtake.
+    /// Makes every earlier put, get and atomic with `peer` take effect before any later one, and
+    /// before a later message arrives. It does not wait: what could overtake is held back.
     ///
     /// # Errors
     ///
@@ -174,6 +180,7 @@ impl<P: Platform> Worker<P> {
             (traffic.fences, traffic.is_direct) = (traffic.fences.wrapping_add(1), false);
         }
         self.run_in_order(Queue::Remote, peer.index(), id.index());
+        self.update_clear(peer.index());
         Ok(())
     }
 
