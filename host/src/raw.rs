@@ -21,6 +21,12 @@ pub unsafe fn engine(worker: &mut Worker) -> &mut proto::Worker<impl Platform + 
     &mut worker.engine
 }
 
+/// The worker's engine, to ask, and for operations through a mapping.
+#[inline(always)]
+pub fn engine_ref(worker: &Worker) -> &proto::Worker<impl Platform + use<>> {
+    &worker.engine
+}
+
 /// A region as the engine takes it. An operation that is left running needs a [`hold`].
 ///
 /// # Safety

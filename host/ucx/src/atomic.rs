@@ -73,7 +73,7 @@ impl<W: Width> Operation<W> {
         target.shortcut(
             #[inline(always)]
             |state, region, offset| {
-                let found = state.engine().try_fetch(region, offset, self.atomic);
+                let found = state.engine_ref().try_fetch(region, offset, self.atomic);
                 // SAFETY: the reply buffer is lent.
                 self.reply
                     .zip(found)

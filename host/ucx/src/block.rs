@@ -15,7 +15,7 @@ use bellwire_core::proto::MessageId;
 use crate::status::{Result, Status};
 
 /// Blocks come in powers of two up to that of the last class, and are kept for reuse. Longer ones are not.
-const CLASSES: usize = 18;
+const CLASSES: usize = 11;
 const MIN_BYTES: usize = 128;
 /// How many of a class are kept.
 const MAX_SPARE: usize = 64;
@@ -23,6 +23,7 @@ const MAX_ALIGNMENT: usize = 1 << 21;
 
 pub(crate) struct Label {
     capacity: usize,
+    class: u8,
     /// The length of the message.
     pub(crate) len: Cell<usize>,
     /// The message, if its bytes are not here but at the sender.
@@ -82,15 +83,24 @@ impl Blocks {
     /// A block with `room` bytes or more, which hold anything, for a message of `len` bytes.
     #[inline(always)]
     pub(crate) fn get(&mut self, room: usize, len: usize) -> Option<Block> {
-        let rounded = room.max(MIN_BYTES).checked_next_power_of_two()?;
-        let (capacity, spare) = match self.spare.get_mut(rounded.ilog2() as usize) {
-            Some(spare) => (rounded, spare.pop()),
+        let class = match room {
+            ..=MIN_BYTES => 0,
+            _ => ((room - 1) / MIN_BYTES).ilog2() as u8 + 1,
+        };
+        let (capacity, spare) = match self.spare.get_mut(usize::from(class)) {
+            Some(spare) => (MIN_BYTES << class, spare.pop()),
             None => (room, None),
         };
         let block = spare.or_else(|| self.allocate(capacity))?;
         let (is_in_handler, is_released) = Default::default();
-        let label =
-            Label { capacity, len: len.into(), claim: None.into(), is_in_handler, is_released };
+        let label = Label {
+            capacity,
+            class,
+            len: len.into(),
+            claim: None.into(),
+            is_in_handler,
+            is_released,
+        };
         // SAFETY: the block is ours, and its alignment has left an aligned place before it.
         unsafe { block.label().write(label) };
         Some(block)
@@ -109,7 +119,7 @@ impl Blocks {
     /// It is from here, and is not used again.
     #[inline(always)]
     pub(crate) unsafe fn put(&mut self, block: Block) {
-        match self.spare.get_mut(block.capacity.next_power_of_two().ilog2() as usize) {
+        match self.spare.get_mut(usize::from(block.class)) {
             Some(spare) if spare.len() < MAX_SPARE => spare.push(block),
             // SAFETY: the caller's promise.
             _ => unsafe { self.free(block) },
@@ -129,5 +139,23 @@ impl Drop for Blocks {
     fn drop(&mut self) {
         // SAFETY: nobody has a spare block.
         self.spare.iter().flatten().for_each(|&block| unsafe { self.free(block) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_has_its_room_and_its_alignment_and_is_used_again() {
+        let mut blocks = Blocks::new(4096).unwrap();
+        for room in [0, 1, 128, 129, 256, 257, 128 << 10, (128 << 10) + 1] {
+            let block = blocks.get(room, 0).unwrap();
+            assert!((room..=MIN_BYTES.max(2 * room)).contains(&block.capacity), "{room}");
+            assert!(block.start().addr().get().is_multiple_of(4096));
+            // SAFETY: it is from there, and is not used again.
+            unsafe { blocks.put(block) };
+        }
+        assert_eq!(blocks.spare.each_ref().map(Vec::len), [1, 1, 1, 0, 0, 0, 0, 0, 0, 0, 1]);
     }
 }

@@ -3,7 +3,17 @@
 use crate::state::{BUDGET, State};
 use crate::worker::{Turn, Worker};
 
+/// After this many polls in vain, other threads may have the core. Clients spin, and the thread that
+/// answers a handshake, or the rank that they wait for, may have no other.
+const POLLS_PER_YIELD: u32 = 8192;
+
 impl State {
+    #[inline(always)]
+    fn count_idle_poll(&mut self) -> u32 {
+        self.idle_polls = self.idle_polls.wrapping_add(1);
+        self.idle_polls
+    }
+
     /// Whether an operation has ended or an active message has come.
     #[inline(always)]
     fn has_news(&mut self) -> bool {
@@ -20,60 +30,71 @@ impl State {
     }
 }
 
-impl Turn {
+impl Worker {
     /// Returns how many events there were.
     #[inline(always)]
-    pub(crate) fn progress(&self) -> u32 {
-        let (has_polled, is_idle) = self.with(
+    fn progress(&'static self) -> u32 {
+        let turn = self.turn();
+        let (has_polled, idle_polls) = turn.with(
             #[inline(always)]
             |state| {
                 let has_polled = state.poll();
-                let is_idle = !has_polled && !state.has_news() && !state.has_chores;
-                state.was_idle |= is_idle;
-                (has_polled, is_idle)
+                if has_polled || state.has_news() || state.has_chores {
+                    return (has_polled, None);
+                }
+                (false, Some(state.count_idle_poll()))
             },
         );
-        if is_idle { 0 } else { self.follow_up(has_polled.into()) }
+        let idle_polls = match idle_polls {
+            Some(idle_polls) => idle_polls,
+            None => match turn.follow_up(has_polled.into()) {
+                0 => turn.with(State::count_idle_poll),
+                events => return events,
+            },
+        };
+        drop(turn);
+        if idle_polls.is_multiple_of(POLLS_PER_YIELD) {
+            std::thread::yield_now();
+        }
+        0
     }
+}
 
+impl Turn {
     /// A program that was polling in vain is waiting for one thing, so it gets the first at once: one
     /// more poll would cost it a cache miss or a system call. Otherwise it is behind, and gets more.
     #[inline(never)]
     fn follow_up(&self, mut events: u32) -> u32 {
-        let is_awaited = self.with(|state| std::mem::take(&mut state.was_idle));
-        loop {
+        let is_awaited = self.with(|state| state.idle_polls != 0);
+        let is_drained = loop {
             let delivered = self.deliver();
             events += delivered;
-            if (is_awaited && delivered != 0) || events >= BUDGET || !self.poll_again() {
-                break;
+            if (is_awaited && delivered != 0) || events >= BUDGET {
+                break false;
+            }
+            if events == 0 || !self.with(State::poll) {
+                break true;
             }
             events += 1;
-        }
+        };
         if self.with(|state| state.has_chores) {
             events += self.do_chores();
         }
-        self.with(|state| state.was_idle |= events == 0);
+        if events != 0 {
+            self.with(|state| state.idle_polls = is_drained.into());
+        }
         events
-    }
-
-    #[inline(always)]
-    fn poll_again(&self) -> bool {
-        self.with(
-            #[inline(always)]
-            |state| {
-                let has_polled = state.poll();
-                state.was_idle = !has_polled;
-                has_polled
-            },
-        )
     }
 
     /// Runs the callbacks of operations that have ended, and the handlers of active messages.
     #[inline(always)]
     fn deliver(&self) -> u32 {
         let mut delivered = 0;
-        while let Some((request, ending)) = self.with(State::next_ended) {
-            self.complete(request, ending);
+        while self.with(|state| state.engine().has_completion()) {
+            match self.with(State::next_success) {
+                Some((request, ending)) => self.complete(request, ending),
+                None => self.complete_next(),
+            }
             delivered += 1;
         }
         while self.with(|state| state.engine().has_active()) {
@@ -81,6 +102,11 @@ impl Turn {
             delivered += 1;
         }
         delivered
+    }
+
+    #[inline(never)]
+    fn complete_next(&self) {
+        self.with(State::next_ended).inspect(|&(request, ending)| self.complete(request, ending));
     }
 
     /// Does what is rare. A failure comes last, after all that its endpoint had left to give.
@@ -113,6 +139,6 @@ impl Turn {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucp_worker_progress(worker: &'static Worker) -> u32 {
-    worker.turn().progress()
+pub(crate) extern "C" fn ucp_worker_progress(worker: &'static Worker) -> u32 {
+    worker.progress()
 }

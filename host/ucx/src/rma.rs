@@ -17,6 +17,9 @@ use crate::status::{Outcome, Result, Status};
 /// The longest put that may be urgent without a mapping. Any link takes it in one frame.
 const URGENT_BYTES: usize = 1024;
 
+/// A copy of this length makes no call, so it is tried before any register is saved.
+const WORD_BYTES: usize = 8;
+
 /// A place in a peer's memory. An operation on no bytes needs no key.
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a> {
@@ -28,20 +31,13 @@ pub(crate) struct Target<'a> {
 impl Target<'_> {
     /// Tries an operation through the mapping, and returns whether it has been done.
     #[inline(always)]
-    pub(crate) fn shortcut(
-        self,
-        act: impl FnOnce(&mut State, &proto::Remote, usize) -> bool,
-    ) -> bool {
-        self.key.is_some_and(
-            #[inline(always)]
-            |key| {
-                let (region, offset) = key.locate(self.address);
-                self.endpoint.worker.shortcut(
-                    #[inline(always)]
-                    |state| state.may_hurry() && act(state, region, offset),
-                )
-            },
-        )
+    pub(crate) fn shortcut(self, act: impl FnOnce(&State, &proto::Remote, usize) -> bool) -> bool {
+        let Some((region, offset)) = self.key.map(|key| key.locate(self.address)) else {
+            return false;
+        };
+        // SAFETY: each `act` is one call to the engine.
+        let Some(state) = (unsafe { self.endpoint.worker.peek() }) else { return false };
+        state.may_hurry() && act(state, region, offset)
     }
 
     /// Starts an operation, which has a request if `start` gives one.
@@ -60,19 +56,21 @@ impl Target<'_> {
 
     #[inline(always)]
     fn try_put(self, data: Data) -> bool {
-        data.view().is_some_and(|bytes| {
-            self.shortcut(|it, region, offset| it.engine().try_put(region, offset, bytes))
-        })
+        let Some(bytes) = data.view() else { return false };
+        self.shortcut(
+            #[inline(always)]
+            |state, region, offset| state.engine_ref().try_put(region, offset, bytes),
+        )
     }
 
     #[inline(always)]
     fn try_get(self, data: Data) -> bool {
-        data.contiguous().is_some_and(|room| {
+        let Some(room) = data.contiguous() else { return false };
+        self.shortcut(
+            #[inline(always)]
             // SAFETY: the buffer is lent.
-            self.shortcut(|it, region, offset| unsafe {
-                it.engine().try_get_raw(region, offset, room)
-            })
-        })
+            |state, region, offset| unsafe { state.engine_ref().try_get_raw(region, offset, room) },
+        )
     }
 
     #[inline(never)]
@@ -236,8 +234,11 @@ unsafe extern "C" fn ucp_put_nbx(
     param: Param,
 ) -> Outcome {
     // SAFETY: the caller's promise.
-    let data = unsafe { Data::of(buffer, count, param) };
-    if param.is_plain() && (Target { endpoint, address, key }).try_put(data) {
+    let word = || unsafe { Data::new(buffer, WORD_BYTES, BYTES) };
+    if count == WORD_BYTES
+        && param.is_plain_bytes()
+        && (Target { endpoint, address, key }).try_put(word())
+    {
         return Outcome::DONE;
     }
     // SAFETY: likewise.
@@ -254,15 +255,18 @@ unsafe extern "C" fn put_in_full(
     key: Option<&RemoteKey>,
     param: Param,
 ) -> Outcome {
-    // SAFETY: the caller's promise that the buffer is of its datatype.
-    Outcome::of(|| unsafe {
-        match param.datatype() {
-            Some(UCP_DATATYPE_SGL) => {
-                put_list(endpoint, Input::from_raw(buffer.cast()), count, param)
-            }
-            _ => Ok(Target { endpoint, address, key }
-                .put(Data::of(buffer, count, param), &Options::plain(param)?)),
-        }
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::of(buffer, count, param) };
+    let target = Target { endpoint, address, key };
+    if param.is_plain() && target.try_put(data) {
+        return Outcome::DONE;
+    }
+    Outcome::of(|| match param.datatype() {
+        // SAFETY: the caller's promise that the buffer is of its datatype.
+        Some(UCP_DATATYPE_SGL) => unsafe {
+            put_list(endpoint, Input::from_raw(buffer.cast()), count, param)
+        },
+        _ => Ok(target.put(data, &Options::plain(param)?)),
     })
 }
 
@@ -276,8 +280,11 @@ unsafe extern "C" fn ucp_get_nbx(
     param: Param,
 ) -> Outcome {
     // SAFETY: the caller's promise.
-    let data = unsafe { Data::of(buffer, count, param) };
-    if param.is_plain() && (Target { endpoint, address, key }).try_get(data) {
+    let word = || unsafe { Data::new(buffer, WORD_BYTES, BYTES) };
+    if count == WORD_BYTES
+        && param.is_plain_bytes()
+        && (Target { endpoint, address, key }).try_get(word())
+    {
         return Outcome::DONE;
     }
     // SAFETY: likewise.
@@ -296,5 +303,9 @@ unsafe extern "C" fn get_in_full(
 ) -> Outcome {
     // SAFETY: the caller's promise.
     let data = unsafe { Data::of(buffer, count, param) };
-    Outcome::of(|| Ok(Target { endpoint, address, key }.get(data, &Options::plain(param)?)))
+    let target = Target { endpoint, address, key };
+    if param.is_plain() && target.try_get(data) {
+        return Outcome::DONE;
+    }
+    Outcome::of(|| Ok(target.get(data, &Options::plain(param)?)))
 }

@@ -1,5 +1,6 @@
 //! What a worker's calls change. Nothing here runs a callback.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 
 use bellwire::{Cause, Endpoint as Peer, raw};
@@ -24,7 +25,7 @@ pub(crate) struct State {
     /// How many of them send a message.
     pub(crate) sends: usize,
     /// How many more one-sided operations may come before our peers are served.
-    allowance: u32,
+    allowance: Cell<u32>,
     /// Set with anything from here to `armed_by`, and cleared by the progress that finds nothing left.
     pub(crate) has_chores: bool,
     pub(crate) failures: VecDeque<(Peer, Cause)>,
@@ -32,8 +33,8 @@ pub(crate) struct State {
     pub(crate) listeners: Listeners,
     /// The thread that has armed the worker, if nobody has made progress since.
     pub(crate) armed_by: Option<usize>,
-    /// Whether the last progress found nothing to do.
-    pub(crate) was_idle: bool,
+    /// How many polls have found nothing to do since one that did, as far as progress has counted.
+    pub(crate) idle_polls: u32,
     pub(crate) inbox: Inbox,
     pub(crate) blocks: Blocks,
     pub(crate) endpoints: Endpoints,
@@ -50,13 +51,13 @@ impl State {
             host,
             running: Vec::new(),
             sends: 0,
-            allowance: ALLOWANCE,
+            allowance: Cell::new(ALLOWANCE),
             has_chores: false,
             failures: VecDeque::new(),
             drains: Vec::new(),
             listeners: Listeners::default(),
             armed_by: None,
-            was_idle: true,
+            idle_polls: 1,
             inbox: Inbox::default(),
             blocks,
             endpoints: Endpoints::default(),
@@ -66,6 +67,11 @@ impl State {
     #[inline(always)]
     pub(crate) fn engine(&mut self) -> &mut proto::Worker<impl Platform + use<>> {
         engine(&mut self.host)
+    }
+
+    #[inline(always)]
+    pub(crate) fn engine_ref(&self) -> &proto::Worker<impl Platform + use<>> {
+        raw::engine_ref(&self.host)
     }
 
     /// Lets the engine handle one event, and returns whether there was one.
@@ -99,7 +105,7 @@ impl State {
     #[cold]
     #[inline(never)]
     pub(crate) fn serve(&mut self) {
-        self.allowance = ALLOWANCE;
+        self.allowance.set(ALLOWANCE);
         (0..BUDGET).find(|_| !self.poll());
         raw::release(&mut self.host);
         self.stay_armed();
@@ -108,8 +114,8 @@ impl State {
     /// Counts a one-sided operation, and returns `false` if it is time to [`serve`](Self::serve).
     /// Programs spin on those that end at once, while they wait for a peer that is waiting for us.
     #[inline(always)]
-    pub(crate) fn may_hurry(&mut self) -> bool {
-        self.allowance.checked_sub(1).map(|left| self.allowance = left).is_some()
+    pub(crate) fn may_hurry(&self) -> bool {
+        self.allowance.get().checked_sub(1).map(|left| self.allowance.set(left)).is_some()
     }
 
     /// Has the end of an operation that is running complete `request`.
@@ -117,17 +123,24 @@ impl State {
     pub(crate) fn track(&mut self, id: RequestId, request: Handle) {
         // The handle is fresh, so the engine accepts it.
         let _ = self.engine().watch(id);
-        request.id.set(id);
         self.sends += usize::from(matches!(request.role.get(), Role::Send));
-        match self.running.get_mut(index(id)) {
-            Some(slot) => *slot = Some(request),
-            None => self.track_past_the_end(id, request),
-        }
+        self.enter(id, request);
         self.stay_armed();
     }
 
+    /// Notes the request of an operation that is watched.
+    #[inline(always)]
+    pub(crate) fn enter(&mut self, id: RequestId, request: Handle) {
+        request.id.set(id);
+        match self.running.get_mut(index(id)) {
+            Some(slot) => *slot = Some(request),
+            None => self.enter_past_the_end(id, request),
+        }
+    }
+
     #[cold]
-    fn track_past_the_end(&mut self, id: RequestId, request: Handle) {
+    #[inline(never)]
+    fn enter_past_the_end(&mut self, id: RequestId, request: Handle) {
         self.running.resize(index(id), None);
         self.running.push(Some(request));
     }
@@ -136,13 +149,26 @@ impl State {
     #[inline(always)]
     pub(crate) fn take(&mut self, id: RequestId) -> Option<(Handle, Ending)> {
         let completion = self.engine().take(id)?;
+        Some((self.leave(id)?, completion.into()))
+    }
+
+    #[inline(always)]
+    fn leave(&mut self, id: RequestId) -> Option<Handle> {
         let request = self.running.get_mut(index(id))?.take()?;
-        self.sends -= usize::from(matches!(request.role.get(), Role::Send));
-        Some((request, completion.into()))
+        if let Role::Send = request.role.get() {
+            self.sends -= 1;
+        }
+        Some(request)
+    }
+
+    /// A shortcut to [`next_ended`](Self::next_ended) for an operation that has simply succeeded.
+    #[inline(always)]
+    pub(crate) fn next_success(&mut self) -> Option<(Handle, Ending)> {
+        let (id, envelope) = self.engine().next_success()?;
+        Some((self.leave(id)?, Ending { result: Ok(()), word: envelope.tag, len: envelope.len }))
     }
 
     /// Takes the operation that ended first.
-    #[inline(always)]
     pub(crate) fn next_ended(&mut self) -> Option<(Handle, Ending)> {
         let id = self.engine().next_ended()?;
         self.take(id)

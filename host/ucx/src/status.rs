@@ -77,6 +77,7 @@ impl From<Cause> for Status {
             Cause::Refused(Refusal::NoListener) => Self::NOT_CONNECTED,
             Cause::Refused(Refusal::TimedOut) => Self::TIMED_OUT,
             Cause::Refused(_) => Self::UNREACHABLE,
+            Cause::Declined(code) => Self(code.cast_signed()),
             Cause::OutOfMemory => Self::NO_MEMORY,
             Cause::TooLong => Self::EXCEEDS_LIMIT.because(cause),
             Cause::Unsupported => Self::UNSUPPORTED.because(cause),

@@ -35,12 +35,9 @@ impl Message {
 
 #[inline(always)]
 fn try_send(endpoint: &Endpoint, data: Data, tag: u64) -> bool {
-    data.view().is_some_and(|bytes| {
-        endpoint.worker.shortcut(
-            #[inline(always)]
-            |state| state.engine().try_send(endpoint.peer(), tag, bytes),
-        )
-    })
+    let Some(bytes) = data.view() else { return false };
+    let Some((mut state, _)) = endpoint.worker.shortcut() else { return false };
+    state.engine().try_send(endpoint.peer(), tag, bytes)
 }
 
 #[inline(never)]
@@ -72,6 +69,12 @@ fn recv(worker: &'static Worker, data: Data, filter: Filter, options: &Options) 
         #[inline(always)]
         |state, buffer| state.engine().recv(filter, buffer),
     )
+}
+
+/// The one copy of [`recv`] for the older calls.
+#[inline(never)]
+fn recv_old(worker: &'static Worker, data: Data, filter: Filter, options: &Options) -> Outcome {
+    Outcome::of(|| recv(worker, data, filter, options))
 }
 
 /// The upper half of MPICH's mask for `MPI_ANY_SOURCE`.
@@ -109,6 +112,7 @@ pub(crate) fn recv_claimed(
     outcome
 }
 
+#[inline(always)]
 fn always_a_request(callback: OldRecvCallback) -> Options {
     let mut options = Options::calling(callback, Callback::OldTag);
     options.needs_request = true;
@@ -204,6 +208,28 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
 ) -> Outcome {
     // SAFETY: the caller's promise.
     let data = unsafe { Data::of(buffer, count, param) };
+    if param.is_host_memory()
+        && let Ok(options) = Options::tagged(param)
+        && let Some(request) = worker.try_post(&options, data, Filter::masked(tag, mask))
+    {
+        return request.into();
+    }
+    // SAFETY: likewise.
+    unsafe { recv_in_full(worker, buffer, count, tag, mask, param) }
+}
+
+/// It has the arguments of `ucp_tag_recv_nbx`, which so can jump here.
+#[inline(never)]
+unsafe extern "C" fn recv_in_full(
+    worker: &'static Worker,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    param: Param,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let data = unsafe { Data::of(buffer, count, param) };
     if mask >> 32 == ANY_MPICH_RANK && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
         return recv_deferred(worker, data, Filter::masked(tag, mask), param);
     }
@@ -222,7 +248,11 @@ unsafe extern "C" fn ucp_tag_recv_nb(
 ) -> Outcome {
     // SAFETY: the caller's promise.
     let data = unsafe { Data::new(buffer, count, datatype) };
-    Outcome::of(|| recv(worker, data, Filter::masked(tag, mask), &always_a_request(callback)))
+    let filter = Filter::masked(tag, mask);
+    match worker.try_post(&always_a_request(callback), data, filter) {
+        Some(request) => request.into(),
+        None => recv_old(worker, data, filter, &always_a_request(callback)),
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -238,7 +268,7 @@ unsafe extern "C" fn ucp_tag_recv_nbr(
     // SAFETY: the caller's promise.
     let (data, mut options) = (unsafe { Data::new(buffer, count, datatype) }, Options::at(request));
     options.needs_request = true;
-    match Outcome::of(|| recv(worker, data, Filter::masked(tag, mask), &options)).status() {
+    match recv_old(worker, data, Filter::masked(tag, mask), &options).status() {
         Status::INPROGRESS => Status::OK,
         error => error,
     }

@@ -1,6 +1,7 @@
 //! Workers, and how a call gets at one.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::NonNull;
@@ -39,6 +40,18 @@ pub(crate) struct Worker {
 pub(crate) struct Turn(&'static Worker);
 
 impl Worker {
+    /// Like [`shortcut`](Self::shortcut) for one that only reads the state, and so need not mark it.
+    ///
+    /// # Safety
+    ///
+    /// No other call is made to the worker while the result is used.
+    #[inline(always)]
+    pub(crate) unsafe fn peek(&self) -> Option<&State> {
+        (!self.is_shared()).then_some(())?;
+        // SAFETY: nothing borrows the state meanwhile, by the caller's promise.
+        unsafe { self.state.try_borrow_unguarded() }.ok()
+    }
+
     #[inline(always)]
     fn is_shared(&self) -> bool {
         self.thread_mode == UCS_THREAD_MODE_MULTI
@@ -52,11 +65,18 @@ impl Worker {
         Turn(self)
     }
 
-    /// Tries a shortcut, which returns whether it did the job. It is not tried on a worker that needs
-    /// a lock, so a call that starts with this needs no stack frame for one.
+    /// A turn, if that needs no lock.
     #[inline(always)]
-    pub(crate) fn shortcut(&self, act: impl FnOnce(&mut State) -> bool) -> bool {
-        !self.is_shared() && self.state.try_borrow_mut().is_ok_and(|mut state| act(&mut state))
+    pub(crate) fn unlocked_turn(&'static self) -> Option<ManuallyDrop<Turn>> {
+        (!self.is_shared()).then(|| ManuallyDrop::new(Turn(self)))
+    }
+
+    /// The state and the pool, for a shortcut that runs no callback. A worker that needs a lock has
+    /// none, so a call that starts with this needs no stack frame for one.
+    #[inline(always)]
+    pub(crate) fn shortcut(&self) -> Option<(RefMut<'_, State>, &Pool)> {
+        (!self.is_shared()).then_some(())?;
+        Some((self.state.try_borrow_mut().ok()?, &self.requests))
     }
 }
 

@@ -114,7 +114,9 @@ fn split_header(header: View<'_>) -> Result<(View<'_>, Trailer), Loss> {
         return Ok((header, Trailer::default()));
     }
     let (header, trailer) = header.split_at(header.len().saturating_sub(size_of::<Trailer>()));
-    let trailer = trailer.read::<Trailer>().filter(|trailer| trailer.version == VERSION);
+    // As one word, or each byte would be a load of its own.
+    let trailer = trailer.read::<u64>().map(|word| -> Trailer { zerocopy::transmute!(word) });
+    let trailer = trailer.filter(|trailer| trailer.version == VERSION);
     Ok((header, trailer.ok_or(Loss::Foreign)?))
 }
 
@@ -125,6 +127,16 @@ impl State {
         let Self { host, inbox, blocks, .. } = self;
         let Some(active) = state::engine(host).active() else { return Ok(None) };
         let (Envelope { peer, len, .. }, id) = (active.envelope(), active.id());
+        if active.header().is_empty()
+            && inbox.backlog.is_empty()
+            && let Some(payload) = active.payload()
+        {
+            let block = blocks.get(len, len).ok_or(Cause::OutOfMemory)?;
+            // SAFETY: the block is new, and has the room.
+            unsafe { payload.copy_to_raw(block.start().as_ptr()) };
+            let (header, trailer) = (std::ptr::null(), Trailer::default());
+            return Ok(Some(Arrival { block, header, header_len: 0, id, peer, trailer }));
+        }
         let (header, trailer) = split_header(active.header())?;
         if trailer.has(IS_PIECE) {
             return inbox.add_piece(peer, trailer, header).map(|()| None);

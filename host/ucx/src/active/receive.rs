@@ -24,7 +24,10 @@ impl Turn {
     /// Takes the engine's next active message, and runs its handler if it is its turn.
     #[inline(never)]
     pub(crate) fn take_active(&self) {
-        match self.with(State::next_arrival) {
+        match self.with(
+            #[inline(always)]
+            |state| state.next_arrival(),
+        ) {
             Ok(Some(arrival)) => self.handle(arrival),
             Ok(None) => {}
             Err(loss) => self.with(|state| state.note_loss(loss)),
@@ -77,6 +80,12 @@ impl Turn {
             }
         };
         block.is_in_handler.set(false);
+        if status.0 < 0
+            && let Some(message) = block.claim.take()
+        {
+            // The claim was made here, so it is not stale.
+            let _ = self.with(|state| state.engine().decline(message, status.0.cast_unsigned()));
+        }
         if status != Status::INPROGRESS || block.is_released.get() {
             self.with(|state| state.release(block));
         }

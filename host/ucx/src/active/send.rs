@@ -27,6 +27,11 @@ struct Head<'a> {
 }
 
 impl Head<'_> {
+    #[inline(always)]
+    fn is_rendezvous(self) -> bool {
+        self.flags & UCP_AM_SEND_FLAG_RNDV != 0
+    }
+
     /// Calls `send` with the engine's header for the piece of ours that starts at `ahead`.
     #[inline(always)]
     fn with_piece<T>(self, ahead: usize, send: impl FnOnce(&[u8]) -> T) -> T {
@@ -52,15 +57,19 @@ impl Head<'_> {
 
     #[inline(always)]
     fn try_send(self, data: Data) -> bool {
-        let (peer, worker) = (self.endpoint.peer(), self.endpoint.worker);
-        self.header.len() <= PIECE_BYTES
-            && data.view().is_some_and(|payload| {
-                self.with_piece(0, |header| {
-                    worker.shortcut(|state| {
-                        state.engine().try_send_active(peer, self.id, header, payload)
-                    })
-                })
-            })
+        let Some(payload) = data.view().filter(|_| self.header.len() <= PIECE_BYTES) else {
+            return false;
+        };
+        if self.is_rendezvous() {
+            return false;
+        }
+        let Some((mut state, _)) = self.endpoint.worker.shortcut() else { return false };
+        let (engine, peer) = (state.engine(), self.endpoint.peer());
+        self.with_piece(
+            0,
+            #[inline(always)]
+            |header| engine.try_send_active(peer, self.id, header, payload),
+        )
     }
 
     fn start(self, state: &mut State, payload: SendBuffer) -> Result<Option<RequestId>, Cause> {
@@ -72,7 +81,10 @@ impl Head<'_> {
                 self.with_piece(ahead, |piece| engine.send_active(peer, self.id, piece, nothing));
             sent?.map_or(Ok(()), |request| engine.detach(request))?;
         }
-        self.with_piece(last, |piece| engine.send_active(peer, self.id, piece, payload))
+        self.with_piece(last, |piece| match self.is_rendezvous() {
+            true => engine.offer_active(peer, self.id, piece, payload),
+            false => engine.send_active(peer, self.id, piece, payload),
+        })
     }
 
     #[inline(never)]
@@ -82,7 +94,7 @@ impl Head<'_> {
             return Err(Status::INVALID_PARAM.because(why));
         }
         self.endpoint.worker.turn().launch_send(options, self.endpoint, data, |state, payload| {
-            options.allow(self.header.len() > PIECE_BYTES)?;
+            options.allow(self.header.len() > PIECE_BYTES || self.is_rendezvous())?;
             self.start(state, payload)
         })
     }

@@ -8,6 +8,7 @@
 mod end;
 mod options;
 mod pool;
+mod post;
 mod start;
 
 use std::cell::{Cell, UnsafeCell};
@@ -80,6 +81,28 @@ pub(crate) struct Request {
 }
 
 impl Request {
+    #[inline(always)]
+    fn new(
+        worker: &'static Worker,
+        owner: Owner,
+        options: &Options,
+        role: Role,
+        endpoint: Option<&'static Endpoint>,
+    ) -> Self {
+        Self {
+            status: AtomicI8::new(Status::INPROGRESS.0),
+            owner: Cell::new(owner),
+            worker,
+            id: Cell::new(RequestId::NONE),
+            role: Cell::new(role),
+            endpoint: Cell::new(endpoint),
+            callback: Cell::new(options.callback),
+            user_data: options.user_data,
+            info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
+            layout: UnsafeCell::new(Layout::Contiguous),
+        }
+    }
+
     pub(crate) fn set_length(&self, length: usize) {
         self.info.set(ucp_tag_recv_info_t { sender_tag: 0, length });
     }
@@ -187,7 +210,14 @@ extern "C" fn ucp_request_cancel(_worker: *const c_void, request: Handle) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_free(request: Handle) {
-    request.worker.turn().let_go(request, false);
+    #[inline(never)]
+    extern "C" fn in_full(request: Handle) {
+        request.worker.turn().let_go(request, false);
+    }
+    match request.worker.unlocked_turn() {
+        Some(turn) => turn.let_go(request, false),
+        None => in_full(request),
+    }
 }
 
 #[unsafe(no_mangle)]

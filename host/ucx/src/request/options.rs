@@ -140,12 +140,25 @@ unsafe fn function<F: Copy>(address: *const c_void) -> F {
 }
 
 impl Param {
-    /// Whether an operation on host memory that ends at once has only to return null.
+    #[inline(always)]
+    pub(crate) fn is_host_memory(self) -> bool {
+        self.memory_type().is_none_or(|kind| kind == UCS_MEMORY_TYPE_HOST)
+    }
+
+    /// Whether it is on host memory, and has only to return null if it ends at once.
     #[inline(always)]
     pub(crate) fn is_plain(self) -> bool {
-        !self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
-            || (!self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-                && self.memory_type() == Some(UCS_MEMORY_TYPE_HOST))
+        !self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && self.is_host_memory()
+    }
+
+    /// Whether, besides, its buffer is plain bytes. One test tells, so it may say no in vain.
+    #[inline(always)]
+    pub(crate) fn is_plain_bytes(self) -> bool {
+        !self.has(
+            UCP_OP_ATTR_FLAG_NO_IMM_CMPL
+                | UCP_OP_ATTR_FIELD_MEMORY_TYPE
+                | UCP_OP_ATTR_FIELD_DATATYPE,
+        )
     }
 
     /// Whether the operation has this flag of its own.

@@ -64,7 +64,12 @@ impl Pool {
     }
 
     #[inline(always)]
-    fn pop(&self) -> Option<Handle> {
+    pub(super) fn has_free(&self) -> bool {
+        self.free.get().is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(&self) -> Option<Handle> {
         // SAFETY: `put` wrote the link.
         self.free.get().inspect(|&request| self.free.set(unsafe { link(request).read() }))
     }

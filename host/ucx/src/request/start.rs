@@ -1,17 +1,15 @@
 //! How an operation starts, and what its call returns.
 
-use std::cell::{Cell, UnsafeCell};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicI8;
 
 use bellwire::Cause;
 use bellwire_core::proto::{RecvBuffer, RequestId, SendBuffer};
 
 use super::{Ending, Handle, Options, Owner, REQUEST_BYTES, Report, Request, Role};
-use crate::abi::ucp_tag_recv_info_t;
-use crate::datatype::{Data, Layout};
+use crate::datatype::Data;
 use crate::endpoint::Endpoint;
+use crate::progress::ucp_worker_progress;
 use crate::state::State;
 use crate::status::{Outcome, Result, Status};
 use crate::worker::{Turn, Worker};
@@ -93,18 +91,7 @@ impl Turn {
             None if options.is_implicit => (self.pooled()?, Owner::Library),
             None => (self.pooled()?, Owner::Client),
         };
-        let request = Request {
-            status: AtomicI8::new(Status::INPROGRESS.0),
-            owner: Cell::new(owner),
-            worker: self.worker(),
-            id: Cell::new(RequestId::NONE),
-            role: Cell::new(role),
-            endpoint: Cell::new(endpoint),
-            callback: Cell::new(options.callback),
-            user_data: options.user_data,
-            info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
-            layout: UnsafeCell::new(Layout::Contiguous),
-        };
+        let request = Request::new(self.worker(), owner, options, role, endpoint);
         // SAFETY: the memory is the pool's and free, or the caller has lent it.
         unsafe { handle.request().write(request) };
         Ok(handle)
@@ -230,8 +217,7 @@ pub(crate) fn blocking(worker: &'static Worker, call: impl FnOnce(&Options) -> O
     let request = Handle(unsafe { NonNull::from(&mut memory).add(1) }.cast());
     let mut status = call(&Options::at(request)).status();
     while status == Status::INPROGRESS {
-        let turn = worker.turn();
-        turn.progress();
+        ucp_worker_progress(worker);
         status = super::ucp_request_check_status(request);
     }
     status
