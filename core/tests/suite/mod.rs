@@ -96,12 +96,15 @@ pub(crate) trait Fixture: Sized {
     fn is_signalled(&mut self, address: &Self::Address, transport: &Self::Transport) -> bool;
 }
 
-/// Makes a `#[test]` of each test in the named groups.
+/// Makes a `#[test]` of each test in the named groups, with any attributes before the fixture.
 macro_rules! tests {
-    ($fixture:ty: $($group:ident),+ $(,)?) => {
+    ($(#[$attribute:meta])* $fixture:ty: $($group:ident),+ $(,)?) => {
+        $crate::suite::tests!(@groups ($(#[$attribute])* $fixture): $($group),+);
+    };
+    (@groups $fixture:tt: $($group:ident),+) => {
         $($crate::suite::tests!(@$group $fixture);)+
     };
-    (@frames $fixture:ty) => {
+    (@frames $fixture:tt) => {
         $crate::suite::tests!(@each $fixture, frames:
             connecting_again_gives_the_same_link,
             a_link_is_full_until_it_opens,
@@ -116,7 +119,7 @@ macro_rules! tests {
             link_numbers_are_used_again,
         );
     };
-    (@fetches $fixture:ty) => {
+    (@fetches $fixture:tt) => {
         $crate::suite::tests!(@each $fixture, fetches:
             a_get_fills_its_buffer_and_no_more,
             each_get_reports_its_own_token,
@@ -127,7 +130,7 @@ macro_rules! tests {
             long_messages_are_fetched,
         );
     };
-    (@messages $fixture:ty) => {
+    (@messages $fixture:tt) => {
         $crate::suite::tests!(@each $fixture, tags:
             every_size_meets_a_posted_receive,
             every_size_waits_for_its_receive,
@@ -168,7 +171,7 @@ macro_rules! tests {
             running_out_of_memory_is_an_error,
         );
     };
-    (@data $fixture:ty) => {
+    (@data $fixture:tt) => {
         $crate::suite::tests!(@each $fixture, streams:
             bytes_arrive_in_order_whatever_the_pieces,
             a_partial_receive_takes_what_is_there,
@@ -198,7 +201,7 @@ macro_rules! tests {
             a_posted_probe_leaves_the_message,
         );
     };
-    (@memory $fixture:ty) => {
+    (@memory $fixture:tt) => {
         $crate::suite::tests!(@each $fixture, puts:
             every_size_is_put_and_got,
             many_may_be_under_way,
@@ -220,7 +223,7 @@ macro_rules! tests {
             a_fence_orders_every_pair_of_paths,
         );
     };
-    (@peers $fixture:ty) => {
+    (@peers $fixture:tt) => {
         $crate::suite::tests!(@each $fixture, links:
             the_side_that_accepted_finds_the_same_link,
             both_sides_may_connect_at_once,
@@ -250,19 +253,23 @@ macro_rules! tests {
             handles_go_stale_when_a_peer_comes_back,
         );
     };
-    (@chaos $fixture:ty) => {
+    (@chaos $fixture:tt) => {
         $crate::suite::tests!(@each $fixture, chaos: what_is_sent_arrives_in_order,);
     };
-    (@each $fixture:ty, $file:ident: $($test:ident,)+) => {
+    (@each $fixture:tt, $file:ident: $($test:ident,)+) => {
         $crate::suite::tests!(@each $fixture, $file = $file: $($test,)+);
     };
-    (@each $fixture:ty, $module:ident = $file:ident: $($test:ident,)+) => {
+    (@each $fixture:tt, $module:ident = $file:ident: $($test:ident,)+) => {
         mod $module {
             use super::*;
-            $(#[test]
-            fn $test() {
-                $crate::suite::$file::$test::<$fixture>();
-            })+
+            $($crate::suite::tests!(@one $fixture, $file, $test);)+
+        }
+    };
+    (@one ($(#[$attribute:meta])* $fixture:ty), $file:ident, $test:ident) => {
+        #[test]
+        $(#[$attribute])*
+        fn $test() {
+            $crate::suite::$file::$test::<$fixture>();
         }
     };
 }

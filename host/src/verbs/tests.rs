@@ -18,10 +18,10 @@ use super::port::Remote;
 use super::{Network, Pinned};
 use crate::links::Links;
 use crate::os::{Bell, Epoll};
-use crate::suite::Fixture;
 use crate::suite::bench::{Bench, End};
 use crate::suite::buffer::noise;
 use crate::suite::rig::{Rig, with_threshold};
+use crate::suite::{self, Fixture};
 use crate::tcp::{Desk, Tcp};
 use crate::{Address, Cause, Context, Rights, Settings, TransportKind};
 
@@ -100,6 +100,8 @@ impl<const HAS_TCP: bool> Fixture for Devices<HAS_TCP> {
         !ready.is_empty()
     }
 }
+
+suite::tests!(#[ignore = "needs an RDMA device"] Devices: frames, fetches, messages, data, memory, peers, chaos);
 
 fn links<F: Fixture<Transport = Network>>(bench: &Bench<F>, end: End) -> &super::links::Links {
     bench.nodes[end.node].transport.as_ref().unwrap().links.as_ref().unwrap()
