@@ -14,7 +14,7 @@ use crate::source::{Name, Source};
 pub type Choice = BTreeMap<Ident, TokenStream>;
 
 /// The traits that [`Scope::stand_ins`] has other types for. `Opaque` implements all the rest.
-pub const NOT_OPAQUE: [&str; 4] = ["Operand", "Platform", "Transport", "Word"];
+pub const NOT_OPAQUE: [&str; 5] = ["Operand", "Operator", "Platform", "Transport", "Word"];
 
 /// A place in the source.
 #[derive(Clone, Copy)]
@@ -71,6 +71,7 @@ impl Scope<'_> {
                     vec![quote!(u8), quote!(u16), quote!(u32), quote!(u64)]
                 }
                 "Operand" | "Word" => vec![quote!(u32), quote!(u64)],
+                "Operator" => vec![quote!(bellwire_core::coll::op::Sum)],
                 "From" | "Into" => argument().map(|it| vec![quote!(#it)])?,
                 "Deref" | "AsRef" => argument().map(|it| vec![quote!(&'static #it)])?,
                 "DerefMut" | "AsMut" => argument().map(|it| vec![quote!(&'static mut #it)])?,

@@ -86,6 +86,11 @@ impl Call<'_> {
     }
 
     #[inline]
+    pub(super) fn has_ranges(&self) -> bool {
+        self.input_ranges.len() | self.output_ranges.len() != 0
+    }
+
+    #[inline]
     pub(super) fn commutes(&self) -> bool {
         self.reduction.is_some_and(|it| it.commutes)
     }

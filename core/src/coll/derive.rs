@@ -2,8 +2,6 @@
 //!
 //! The members gather each other's choices, and find a context that is free on all of them.
 
-use core::ptr;
-
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::algorithms::{allgather, doubling};
@@ -190,7 +188,7 @@ impl<S: ChunkSource> Collectives<S> {
         {
             (*used, *own) = (self.contexts.used, choice);
         }
-        operation.rewind(ptr::null_mut(), ptr::null_mut(), Some(Reduction::of::<u8, BitOr>()));
+        operation.rewind((None, (&mut [][..]).into()), Some(Reduction::of::<u8, BitOr>()));
         planned
     }
 

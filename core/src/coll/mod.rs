@@ -54,6 +54,7 @@ mod group;
 pub mod op;
 mod operation;
 mod provider;
+mod route;
 mod run;
 mod schedule;
 mod span;

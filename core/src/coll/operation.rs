@@ -1,20 +1,21 @@
 //! One collective on one rank: its steps, its memory, and how far it has got.
 
-use core::ptr::{self, NonNull};
+use core::ptr::NonNull;
 use core::slice;
 
 use super::call::Task;
 use super::derive::Derivation;
-use super::group::Group;
 use super::op::{Combine, Reduction};
+use super::route::Route;
 use super::schedule::{Action, LINE_BYTES, Schedule, Step};
-use super::tag::{self, Stem};
+use super::span::Place;
+use super::tag::Stem;
 use super::team::mix;
-use super::{Call, Connect, GroupId, Kind, Root, Span};
+use super::{Call, GroupId, Kind, Root, Span};
 use crate::Error;
 use crate::array::Array;
 use crate::memory::ChunkSource;
-use crate::proto::{Completion, EndpointId, Platform, RecvBuffer, RequestId, SendBuffer, Worker};
+use crate::proto::{Platform, RequestId, Worker};
 
 /// More scratch memory than this is given back when its collective ends.
 const KEPT_SCRATCH_BYTES: usize = 64 << 20;
@@ -29,39 +30,35 @@ impl Default for Line {
     }
 }
 
-/// All that the steps of a call without ranges depend on.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Key {
-    group: GroupId,
-    kind: Kind,
-    commutes: bool,
-    root: Root,
-    item_bytes: usize,
-    input_len: Option<usize>,
-    output_len: usize,
-}
+/// All that the steps of a call without ranges depend on, as words. No call has the default.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Key([u64; 5]);
 
 impl Key {
-    #[inline]
-    pub(super) fn new(
-        group: GroupId,
-        call: &Call<'_>,
-        input_len: Option<usize>,
-        output_len: usize,
-    ) -> Option<Self> {
-        let (kind, root, item_bytes, commutes) =
-            (call.kind, call.root, call.unit(), call.commutes());
-        (call.input_ranges.is_empty() && call.output_ranges.is_empty()).then_some(Self {
-            group,
-            kind,
-            commutes,
-            root,
-            item_bytes,
-            input_len,
-            output_len,
-        })
+    #[inline(always)]
+    pub(super) fn new(group: GroupId, call: &Call<'_>, (input, output): Buffers) -> Self {
+        let (Root::Local(root) | Root::Remote(root)) = call.root;
+        let flags = [call.commutes(), matches!(call.root, Root::Remote(_)), call.has_ranges()];
+        let manner = flags.into_iter().fold(call.kind as u64, |bits, it| bits << 1 | u64::from(it));
+        Self([
+            u64::from(group.generation) << 32 | u64::from(group.index),
+            manner << 32 | u64::from(root),
+            call.unit() as u64,
+            input.map_or(u64::MAX, |input| input.len() as u64),
+            output.len() as u64,
+        ])
+    }
+
+    /// Word by word, since a wider load of words that were just stored would stall.
+    #[inline(always)]
+    pub(super) fn is(&self, Self([a, b, c, d, e]): Self) -> bool {
+        let &Self([v, w, x, y, z]) = self;
+        a == v && b == w && c == x && d == y && e == z
     }
 }
+
+/// The input, unless a call works in place, and the output.
+pub(super) type Buffers = (Option<NonNull<[u8]>>, NonNull<[u8]>);
 
 /// The position of the member that a failure is put down to, and why.
 pub(super) type Fault = (u32, Error);
@@ -76,10 +73,10 @@ pub(super) struct Operation<S: ChunkSource> {
     pub(super) request: RequestId,
     pub(super) stem: Stem,
     /// Where the input, the output and the scratch memory start.
-    bases: [*mut u8; 3],
+    bases: [NonNull<u8>; 3],
     combine: Option<Combine>,
     /// The call that the steps would serve again.
-    pub(super) key: Option<Key>,
+    pub(super) key: Key,
     pub(super) kind: Kind,
     pub(super) listeners: u32,
     pub(super) derivation: Option<Derivation>,
@@ -102,9 +99,9 @@ impl<S: ChunkSource> Operation<S> {
             group: 0,
             request: RequestId::NONE,
             stem: Stem::default(),
-            bases: [ptr::null_mut(); 3],
+            bases: [NonNull::dangling(); 3],
             combine: None,
-            key: None,
+            key: Key::default(),
             kind: Kind::Barrier,
             listeners: 0,
             derivation: None,
@@ -144,13 +141,14 @@ impl<S: ChunkSource> Operation<S> {
     }
 
     pub(super) fn forget_plan(&mut self) {
-        (self.len, self.key, self.listeners, self.derivation) = (0, None, 0, None);
+        (self.len, self.key, self.listeners, self.derivation) = (0, Key::default(), 0, None);
     }
 
     /// Goes back to the first step, with these buffers.
-    #[inline]
-    pub(super) fn rewind(&mut self, input: *mut u8, output: *mut u8, reduction: Option<Reduction>) {
-        self.bases = [input, output, self.scratch.as_mut_ptr().cast()];
+    #[inline(always)]
+    pub(super) fn rewind(&mut self, (input, output): Buffers, reduction: Option<Reduction>) {
+        let input = input.map_or(NonNull::dangling(), NonNull::cast);
+        self.bases = [input, output.cast(), NonNull::from(&mut *self.scratch).cast()];
         self.combine = reduction.map(|it| it.combine);
         (self.next, self.settled, self.is_halted) = (0, 0, false);
     }
@@ -166,7 +164,7 @@ impl<S: ChunkSource> Operation<S> {
     pub(super) fn trim(&mut self) {
         if size_of_val(&*self.scratch) > KEPT_SCRATCH_BYTES {
             self.scratch = Array::new(self.scratch.source().clone());
-            self.key = None;
+            self.key = Key::default();
         }
     }
 
@@ -175,7 +173,7 @@ impl<S: ChunkSource> Operation<S> {
         self.settled == self.len
     }
 
-    /// Takes steps until one must wait. Returns whether it took any.
+    /// Takes steps until one must wait and `poll` says to stop. Returns whether it took any.
     ///
     /// # Safety
     ///
@@ -184,62 +182,65 @@ impl<S: ChunkSource> Operation<S> {
     #[inline(always)]
     pub(super) unsafe fn go_on<P: Platform>(
         &mut self,
-        worker: &mut Worker<P>,
-        connect: Connect<'_, Worker<P>>,
-        group: &Group<S>,
+        mut route: Route<'_, '_, P, S>,
+        mut poll: impl FnMut(&mut Worker<P>) -> bool,
     ) -> Result<bool, Fault> {
-        let before = (self.next, self.settled);
+        let (mut next, mut settled) = (self.next, self.settled);
         let steps = self.steps.get_mut(..self.len as usize).unwrap_or_default();
-        let bases = &self.bases;
+        let [input, output, scratch] = &self.bases;
         let bytes = |span: Span| {
-            let base = bases.get(span.place as usize).copied().and_then(NonNull::new);
+            let base = match span.place {
+                Place::Input => input,
+                Place::Output => output,
+                Place::Scratch => scratch,
+            };
             // SAFETY: the schedule has checked that the span lies inside its buffer.
-            let start = unsafe { base.unwrap_or(NonNull::dangling()).add(span.start) };
-            NonNull::slice_from_raw_parts(start, span.len)
+            NonNull::slice_from_raw_parts(unsafe { base.add(span.start) }, span.len)
         };
-        let mut route = Route { worker, connect, group, stem: self.stem };
-        loop {
-            let is_settled = self.settled == self.next;
-            match steps.get_mut(self.next as usize) {
-                Some(step) if matches!(step.action, Action::Send | Action::Recv) => {
-                    // SAFETY: the buffer is lent, and the step ends before a local one is taken.
-                    unsafe { route.start(step, bytes(step.span)) }?;
-                    self.next = self.next.wrapping_add(1);
+        let mut fault = None;
+        'steps: loop {
+            while let Some(step) = steps.get_mut(next as usize).filter(|it| it.is_message()) {
+                // SAFETY: the buffer is lent, and the step ends before a local one is taken.
+                if !unsafe { route.start(step, bytes(step.span), &mut fault) } {
+                    break 'steps;
                 }
-                Some(&mut Step { action, span, source, .. }) if is_settled => {
-                    let (mut to, from) = (bytes(span), bytes(source));
-                    match (action, self.combine) {
-                        // SAFETY: no message is under way. The schedule has checked that the two are
-                        // equally long, and that the one which is written is not the input.
-                        (Action::Copy, _) => unsafe {
-                            from.cast::<u8>().copy_to(to.cast(), to.len());
-                        },
-                        // SAFETY: likewise, and that they are apart.
-                        (Action::Combine, Some(combine)) => unsafe {
-                            combine(to.as_mut(), from.as_ref());
-                        },
-                        _ => {}
-                    }
-                    self.next = self.next.wrapping_add(1);
-                    self.settled = self.next;
-                }
-                _ => {
-                    let Some(step) = steps.get_mut(self.settled as usize) else { break };
-                    // SAFETY: as for its start.
-                    if !unsafe { route.settle(step, bytes) }? {
-                        break;
-                    }
-                    self.settled = self.settled.wrapping_add(1);
-                }
+                next = next.wrapping_add(1);
             }
+            while let Some(step) = steps.get_mut(settled as usize).filter(|_| settled < next) {
+                while step.request != RequestId::NONE {
+                    let goes_on = match route.worker.has_ended(step.request) {
+                        // SAFETY: as for its start.
+                        true => unsafe { route.settle(step, bytes, &mut fault) },
+                        false => poll(route.worker),
+                    };
+                    if !goes_on {
+                        break 'steps;
+                    }
+                }
+                settled = settled.wrapping_add(1);
+            }
+            let Some(&Step { action, span, source, .. }) = steps.get(next as usize) else { break };
+            let (mut to, from) = (bytes(span), bytes(source));
+            match (action, self.combine) {
+                // SAFETY: no message is under way. The schedule has checked that the two are equally
+                // long, and that the one which is written is not the input.
+                (Action::Copy, _) => unsafe { from.cast::<u8>().copy_to(to.cast(), to.len()) },
+                // SAFETY: likewise, and that they are apart.
+                (Action::Combine, Some(combine)) => unsafe { combine(to.as_mut(), from.as_ref()) },
+                _ => {}
+            }
+            next = next.wrapping_add(1);
+            settled = next;
         }
-        Ok((self.next, self.settled) != before)
+        let has_moved = (next, settled) != (self.next, self.settled);
+        (self.next, self.settled) = (next, settled);
+        fault.map_or(Ok(has_moved), Err)
     }
 
     /// Drops the steps that have not started, and interrupts the messages that have.
     #[cold]
     pub(super) fn halt<P: Platform>(&mut self, worker: &mut Worker<P>) {
-        (self.len, self.key, self.is_halted) = (self.next, None, true);
+        (self.len, self.key, self.is_halted) = (self.next, Key::default(), true);
         let started = self.steps.get(self.settled as usize..self.next as usize);
         started.unwrap_or_default().iter().for_each(|step| _ = worker.interrupt(step.request));
     }
@@ -255,108 +256,5 @@ impl<S: ChunkSource> Operation<S> {
             self.settled = self.settled.wrapping_add(1);
         }
         self.settled != before
-    }
-}
-
-/// The way of one collective's messages.
-struct Route<'a, 'b, P: Platform, S: ChunkSource> {
-    worker: &'a mut Worker<P>,
-    connect: Connect<'b, Worker<P>>,
-    group: &'a Group<S>,
-    stem: Stem,
-}
-
-impl<P: Platform, S: ChunkSource> Route<'_, '_, P, S> {
-    /// # Safety
-    ///
-    /// `bytes` are lent until the step's request has ended.
-    #[inline(always)]
-    unsafe fn start(&mut self, step: &mut Step, bytes: NonNull<[u8]>) -> Result<(), Fault> {
-        if step.endpoint == EndpointId::NONE {
-            match self.group.endpoint(self.worker, self.connect, step.position) {
-                Ok(endpoint) => step.endpoint = endpoint,
-                // SAFETY: the caller's promise.
-                Err(cause) => return unsafe { self.recover(step, bytes, cause) },
-            }
-        }
-        let started = if step.action == Action::Send {
-            let tag = self.stem.data(self.group.position, step.check);
-            // SAFETY: the caller's promise.
-            let buffer = unsafe { SendBuffer::from_raw(bytes) };
-            self.worker.send_on(tag::CHANNEL, step.endpoint, tag, buffer)
-        } else {
-            let filter = self.stem.data_from(step.position).sent_by(step.endpoint);
-            // SAFETY: the caller's promise.
-            self.worker.recv(filter, unsafe { RecvBuffer::from_raw(bytes) }).map(Some)
-        };
-        match started {
-            Ok(request) => step.request = request.unwrap_or(RequestId::NONE),
-            // SAFETY: the caller's promise.
-            Err(cause) => unsafe { self.recover(step, bytes, cause) }?,
-        }
-        Ok(())
-    }
-
-    /// Returns whether a step that has started has ended well.
-    ///
-    /// # Safety
-    ///
-    /// As for [`start`](Self::start).
-    #[inline(always)]
-    unsafe fn settle(
-        &mut self,
-        step: &mut Step,
-        bytes: impl Fn(Span) -> NonNull<[u8]>,
-    ) -> Result<bool, Fault> {
-        while step.request != RequestId::NONE {
-            let Some(Completion { envelope, result }) = self.worker.take(step.request) else {
-                return Ok(false);
-            };
-            step.request = RequestId::NONE;
-            match result {
-                Ok(())
-                    if tag::check_of(envelope.tag) == step.check
-                        && envelope.len == step.span.len => {}
-                Ok(()) | Err(Error::Truncated) => return Err((step.position, Error::Mismatch)),
-                // SAFETY: the caller's promise.
-                Err(cause) => unsafe { self.recover(step, bytes(step.span), cause) }?,
-            }
-        }
-        Ok(true)
-    }
-
-    /// Gives a receive that has failed a new request, if there is any hope in that.
-    ///
-    /// # Safety
-    ///
-    /// As for [`start`](Self::start).
-    #[cold]
-    unsafe fn recover(
-        &mut self,
-        step: &mut Step,
-        bytes: NonNull<[u8]>,
-        cause: Error,
-    ) -> Result<(), Fault> {
-        // SAFETY: the caller's promise.
-        let (filter, buffer) =
-            (self.stem.data_from(step.position), unsafe { RecvBuffer::from_raw(bytes) });
-        let request = match cause {
-            Error::OutOfMemory => Err(cause),
-            _ if step.action == Action::Send => Err(cause),
-            // The sender has failed. Its notice will follow, with the member that is to blame.
-            Error::Withdrawn => self.worker.recv(filter.sent_by(step.endpoint), buffer),
-            // It may have done its part and left, over an endpoint that ended before we asked for it.
-            _ => match self.worker.claim(filter) {
-                Ok(Some((message, _))) => self.worker.recv_claimed(message, buffer),
-                _ => Err(cause),
-            },
-        };
-        step.request = request.map_err(|cause| match cause {
-            Error::OutOfMemory => (self.group.position, cause),
-            // The endpoint ended so long ago that its cause is forgotten.
-            Error::StaleHandle => (step.position, Error::Unreachable),
-            _ => (step.position, cause),
-        })?;
-        Ok(())
     }
 }

@@ -1,9 +1,10 @@
 //! Starting collectives, moving them on, and ending them.
 
-use core::ptr::{self, NonNull};
+use core::ptr::NonNull;
 
 use super::call::Task;
-use super::operation::{Key, Operation};
+use super::operation::{Buffers, Fault, Key, Operation};
+use super::route::Route;
 use super::tag::Stem;
 use super::{Call, Collectives, Connect, Event, GroupId, held};
 use crate::memory::ChunkSource;
@@ -28,7 +29,7 @@ impl<S: ChunkSource> Collectives<S> {
     ///
     /// The input is lent as for [`SendBuffer::from_raw`](crate::proto::SendBuffer::from_raw), and
     /// the output, which is initialised, as for a [`RecvBuffer`](crate::proto::RecvBuffer::from_raw).
-    #[inline]
+    #[inline(never)]
     pub unsafe fn start<P: Platform>(
         &mut self,
         worker: &mut Worker<P>,
@@ -37,20 +38,88 @@ impl<S: ChunkSource> Collectives<S> {
         call: &Call<'_>,
         buffers: (Option<NonNull<[u8]>>, NonNull<[u8]>),
     ) -> Result<RequestId, Error> {
-        let (input, output) = buffers;
-        let (input_len, index) = (input.map(NonNull::len), self.running);
+        let (index, key) = (self.running, Key::new(group, call, buffers));
         let operation = self.enlist(worker, group)?;
-        let (request, key) = (operation.request, Key::new(group, call, input_len, output.len()));
-        let planned = match key.is_some() && key == operation.key {
-            true => Ok(()),
-            false => self.plan(index, call, input_len, output.len(), key),
-        };
+        let request = operation.request;
+        let planned =
+            if operation.key.is(key) { Ok(()) } else { self.plan(index, call, buffers, key) };
         if let Some(Some(operation)) = self.operations.at_mut(index) {
-            let input = input.map_or(ptr::null_mut(), |input| input.cast().as_ptr());
-            operation.rewind(input, output.cast().as_ptr(), call.reduction);
+            operation.rewind(buffers, call.reduction);
         }
         self.launch(worker, &mut connect, index, planned);
         Ok(request)
+    }
+
+    /// A shortcut to [`start`](Self::start) for a caller that waits next. If the call is just like
+    /// the last and no other is running, it calls `poll` whenever it has to wait, until that returns
+    /// `false`. It returns no request if it has succeeded by then.
+    ///
+    /// # Errors
+    ///
+    /// As for `start`, but [`Error::OutOfMemory`] may have failed the group.
+    ///
+    /// # Safety
+    ///
+    /// As for `start`.
+    #[inline(always)]
+    pub unsafe fn run<P: Platform>(
+        &mut self,
+        worker: &mut Worker<P>,
+        mut connect: impl FnMut(&mut Worker<P>, u32) -> Result<EndpointId, Error>,
+        poll: impl FnMut(&mut Worker<P>) -> bool,
+        id: GroupId,
+        call: &Call<'_>,
+        buffers: (Option<NonNull<[u8]>>, NonNull<[u8]>),
+    ) -> Result<Option<RequestId>, Error> {
+        if self.running == 0
+            && let Some(Some(operation)) = self.operations.first_mut()
+            && operation.key.is(Key::new(id, call, buffers))
+            && let Ok(group) = held(&mut self.groups, id)
+            && group.failure.is_none()
+        {
+            let stem = Stem::new(group.context, group.sequence);
+            group.sequence = group.sequence.wrapping_add(1);
+            operation.rewind(buffers, call.reduction);
+            // SAFETY: the caller lends the buffers until the steps are over or the request has ended.
+            return match unsafe {
+                operation.go_on(Route { worker, connect: &mut connect, group, stem }, poll)
+            } {
+                Ok(_) if operation.is_over() => Ok(None),
+                moved => self.adopt(worker, &mut connect, (id.index, stem), moved.err()).map(Some),
+            };
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.start(worker, connect, id, call, buffers) }.map(Some)
+    }
+
+    /// Gives the operation that [`run`](Self::run) has begun a request, and counts it as running.
+    #[inline(never)]
+    fn adopt<P: Platform>(
+        &mut self,
+        worker: &mut Worker<P>,
+        connect: Connect<'_, Worker<P>>,
+        (index, stem): (u32, Stem),
+        fault: Option<Fault>,
+    ) -> Result<RequestId, Error> {
+        let (Some(Some(operation)), Some(Some(group))) =
+            (self.operations.first_mut(), self.groups.at_mut(index))
+        else {
+            return Err(Error::StaleHandle);
+        };
+        let request = worker.start_compound();
+        (operation.request, operation.stem) = (request.unwrap_or(RequestId::NONE), stem);
+        (operation.group, group.running, self.running) = (index, 1, 1);
+        let fault = fault.map(|fault| group.take_notice(worker).unwrap_or(fault));
+        if let Some(fault) = fault.or(request.err().map(|cause| (group.position, cause))) {
+            self.fail(worker, connect, index, fault);
+        }
+        self.drive(worker, connect, 0);
+        // Without a request, the buffers must be free when we return.
+        while request.is_err() && self.running != 0 {
+            worker.poll();
+            self.advance(worker, &mut *connect);
+        }
+        request
     }
 
     /// Takes every step that the collectives can, and returns whether there was one. Call it after
@@ -107,19 +176,21 @@ impl<S: ChunkSource> Collectives<S> {
         &mut self,
         index: u32,
         call: &Call<'_>,
-        input_len: Option<usize>,
-        output_len: usize,
-        key: Option<Key>,
+        (input, output): Buffers,
+        key: Key,
     ) -> Result<(), Error> {
         let Some(Some(operation)) = self.operations.at_mut(index) else { return Ok(()) };
         let Some(Some(group)) = self.groups.at(operation.group) else { return Ok(()) };
         operation.forget_plan();
         operation.kind = call.kind;
+        let (input_len, output_len) = (input.map(NonNull::len), output.len());
         let task = Task::new(call, group.shape(), input_len, output_len)?;
         let providers = self.registry.all(&group.stack);
         let lens = [input_len.unwrap_or(0), output_len];
         operation.plan(&task, lens, &mut |schedule| providers.plan(&task, schedule))?;
-        operation.key = key.filter(|_| operation.listeners == 0);
+        if operation.listeners == 0 && !call.has_ranges() {
+            operation.key = key;
+        }
         Ok(())
     }
 
@@ -154,8 +225,9 @@ impl<S: ChunkSource> Collectives<S> {
         if group.failure.is_some() {
             return self.wind_down(worker, index);
         }
+        let route = Route { worker, connect, group, stem: operation.stem };
         // SAFETY: `start` was lent the buffers until the request ends, which is after the last step.
-        let fault = match unsafe { operation.go_on(worker, connect, group) } {
+        let fault = match unsafe { operation.go_on(route, |_| false) } {
             Ok(_) if operation.is_over() => {
                 self.end(worker, index);
                 return true;

@@ -37,6 +37,13 @@ pub(super) struct Step {
     pub(super) source: Span,
 }
 
+impl Step {
+    #[inline(always)]
+    pub(super) fn is_message(&self) -> bool {
+        matches!(self.action, Action::Send | Action::Recv)
+    }
+}
+
 impl Default for Step {
     fn default() -> Self {
         Self {
@@ -65,7 +72,7 @@ impl<S: ChunkSource> Steps for Array<Step, S> {
 
 /// What a [`Provider`](super::Provider) writes a collective's steps to.
 ///
-/// Sends and receives start in the order given, and overlap until the next step of another kind or
+/// Sends start in the order given, and so do receives. They overlap until the next step of another kind or
 /// the end. That waits for them all. Two members' messages meet in order, so each send needs a
 /// receive of the same length, and there is at most one send to a peer between two waits.
 ///
@@ -110,7 +117,7 @@ impl Schedule<'_> {
 
     /// Waits for the sends and receives so far.
     pub fn wait(&mut self) {
-        if self.last().is_some_and(|last| matches!(last.action, Action::Send | Action::Recv)) {
+        if self.last().is_some_and(|last| last.is_message()) {
             self.push(Step::default(), true);
         }
     }
@@ -191,9 +198,15 @@ impl Schedule<'_> {
         }
     }
 
-    fn push(&mut self, step: Step, is_possible: bool) {
+    fn push(&mut self, mut step: Step, is_possible: bool) {
         if matches!(step.action, Action::Copy | Action::Combine) {
             self.drop_wait();
+        }
+        // A receive goes before a send, so that we are polling as soon as the message is on its way.
+        if step.action == Action::Recv
+            && let Some(last) = self.last().filter(|last| last.action == Action::Send)
+        {
+            core::mem::swap(last, &mut step);
         }
         match self.steps.step(self.len) {
             _ if !is_possible => self.refuse(Misuse::BadStep.into()),

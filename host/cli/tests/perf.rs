@@ -229,3 +229,13 @@ fn the_side_that_connected_ends_when_the_other_dies() {
     let output = finish(leader);
     assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("died"));
 }
+
+#[test]
+fn collectives_run_as_a_job_and_check_their_results() {
+    let tests = "--test=barrier,bcast,allreduce,alltoall";
+    let rows =
+        rows(&[tests, "--ranks=3", "--size=8,12,160k", "--seconds=0.001", "--calls=20"], &[]);
+    let sizes: Vec<_> = rows.iter().map(|row| row["size"].as_u64().unwrap()).collect();
+    assert_eq!(sizes, [0, 8, 160 << 10, 8, 160 << 10, 8, 160 << 10]);
+    assert!(rows.iter().all(|row| row["latency_ns"].as_f64().unwrap() > 0.0));
+}

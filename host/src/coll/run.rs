@@ -4,19 +4,20 @@ use std::ptr::NonNull;
 
 use bellwire_core::coll::op::{Operator, Reduction, combine};
 use bellwire_core::coll::{Call, Failure};
-use bellwire_core::proto::{Completion, RequestId};
+use bellwire_core::proto::{Completion, Progress, RequestId};
 use bellwire_hal::Clock;
 use zerocopy::IntoBytes;
 
-use super::{Buffers, Group};
+use super::{Buffers, Group, Groups};
 use crate::duties::Caller;
 use crate::os::Monotonic;
 use crate::request::sealed;
+use crate::transports::Engine;
 use crate::worker::NoUnwinding;
 use crate::{Cause, Error, Outcome, Plain, Request, Result, Worker};
 
 /// How many idle polls a wait makes before it first yields, on a core that it has to itself.
-const POLLS_BEFORE_YIELD: u32 = 2048;
+const POLLS_BEFORE_YIELD: u32 = 1024;
 /// A yield that takes longer than this has let another thread run.
 const SHARED_YIELD_NS: u64 = 1_500;
 /// One that takes longer than this has met a thread that does not yield in turn.
@@ -127,8 +128,37 @@ impl Worker {
     /// The buffers are lent for the call, which neither returns nor unwinds before the end.
     #[inline(never)]
     unsafe fn run_lent(&mut self, group: Group, call: &Call<'_>, lent: Lent) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let id = unsafe { self.start_lent(group, call, lent) }?;
+        let id = self.id_of_group(group)?;
+        let mut polls = if self.duties.is_busy { 0 } else { self.polls_before_yield() };
+        let (orphanage, mut failure) = (&self.orphanage, None);
+        // It stops for whatever needs the whole worker.
+        let poll = |engine: &mut Engine| {
+            if polls == 0 || orphanage.has_new() {
+                return false;
+            }
+            polls -= 1;
+            if let Progress::Failed(peer, cause) = engine.poll() {
+                (failure, polls) = (Some((peer, cause)), 0);
+            }
+            true
+        };
+        let started = Groups::with(
+            &mut self.groups,
+            #[inline(always)]
+            |groups| {
+                let (engine, connect) = (&mut self.engine, groups.directory.connector());
+                // SAFETY: the caller's promise.
+                unsafe { groups.collectives.run(engine, connect, poll, id, call, lent) }
+            },
+        );
+        if let Some((peer, cause)) = failure {
+            self.note_failure(peer, cause);
+        }
+        started?.map_or(Ok(()), |request| self.wait_for_collective(request))
+    }
+
+    #[inline(never)]
+    fn wait_for_collective(&mut self, id: RequestId) -> Result<()> {
         let guard = NoUnwinding;
         self.poll_for(id);
         guard.end(());

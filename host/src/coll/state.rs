@@ -5,7 +5,7 @@ use bellwire_core::coll::{Collectives, NodeAware, Provider, Standard};
 use super::run::Company;
 use super::trace::Trace;
 use crate::launch::Job;
-use crate::os::Pages;
+use crate::os::{Native, Pages};
 use crate::settings::{ProviderRules, Verdict};
 use crate::transports::{Destination, Engine};
 use crate::worker::NoUnwinding;
@@ -78,6 +78,19 @@ impl Groups {
         Ok(())
     }
 
+    /// Runs collectives' code, which may call a provider or an operator while buffers are lent.
+    #[inline(always)]
+    pub(super) fn with<T>(
+        groups: &mut Native<Option<Box<Self>>>,
+        code: impl FnOnce(&mut Self) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
+        if groups.is_inherited() {
+            return Err(Cause::Forked);
+        }
+        let (groups, guard) = (groups.as_deref_mut().ok_or(Cause::StaleHandle)?, NoUnwinding);
+        guard.end(code(groups))
+    }
+
     /// Forgets the scratch memory, which a peer may still write.
     pub(crate) fn leak(self) {
         std::mem::forget(self.collectives);
@@ -129,18 +142,12 @@ impl Worker {
         self.groups_or_new()
     }
 
-    /// Runs collectives' code, which may call a provider or an operator while buffers are lent.
     #[inline(always)]
     pub(super) fn with_groups<T>(
         &mut self,
         code: impl FnOnce(&mut Groups, &mut Engine) -> Result<T, Cause>,
     ) -> Result<T, Cause> {
-        if self.groups.is_inherited() {
-            return Err(Cause::Forked);
-        }
-        let groups = self.groups.as_deref_mut().ok_or(Cause::StaleHandle)?;
-        let guard = NoUnwinding;
-        guard.end(code(groups, &mut self.engine))
+        Groups::with(&mut self.groups, |groups| code(groups, &mut self.engine))
     }
 
     /// Takes the steps that collectives can, and returns whether there were any.

@@ -1,5 +1,7 @@
-//! `bellwire perf`: two pinned processes run each case, and the first reports.
+//! `bellwire perf`: two pinned processes run each case, and the first reports. Collectives run
+//! as a job instead.
 
+mod collective;
 mod one_sided;
 mod pair;
 mod remote;
@@ -14,6 +16,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bellwire::{ByteSize, Cause, Error, TransportKind};
 use clap::ValueEnum;
 use clap::builder::ArgPredicate;
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use self::one_sided::{FetchAdds, GetStream, Gets, Message, PutPingPong, PutStream};
 use self::pair::{Link, Pair, Workload};
@@ -47,6 +50,16 @@ pub(crate) struct Options {
     /// Measure over TCP with the `--listen` at HOST:PORT
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     connect: Option<SocketAddr>,
+    /// How many processes run the collectives
+    #[arg(long, default_value = "2", value_parser = clap::value_parser!(u32).range(1..=4096))]
+    ranks: u32,
+    /// Run the collectives as a rank of mpirun's, mpiexec's or srun's job, on the transports that
+    /// the settings allow
+    #[arg(long, conflicts_with_all = ["ranks", "connect", "transport"])]
+    job: bool,
+    /// Time this many calls of a collective, however long they take
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    calls: Option<u64>,
     /// The timed part of each case
     #[arg(long, default_value = "0.2", value_parser = parse_seconds, allow_negative_numbers = true)]
     seconds: Duration,
@@ -82,6 +95,14 @@ enum Test {
     FaddLat,
     /// Bytes of a stream, there and back
     StreamLat,
+    /// Barriers, which have no size
+    Barrier,
+    /// Broadcasts from rank 0. Short ones overlap
+    Bcast,
+    /// Sums of 8-byte floats
+    Allreduce,
+    /// Exchanges of that size between every two ranks
+    Alltoall,
 }
 
 impl Test {
@@ -89,10 +110,15 @@ impl Test {
         self.to_possible_value().expect("no test is hidden").get_name().into()
     }
 
+    fn is_collective(self) -> bool {
+        matches!(self, Self::Barrier | Self::Bcast | Self::Allreduce | Self::Alltoall)
+    }
+
     fn takes(self, size: usize) -> bool {
         match self {
             Self::FaddLat => matches!(size, 4 | 8),
             Self::StreamLat => size != 0,
+            Self::Bcast | Self::Allreduce | Self::Alltoall => size != 0 && size.is_multiple_of(8),
             _ => true,
         }
     }
@@ -124,10 +150,32 @@ pub(crate) fn lead(options: &Options) -> Result<()> {
     let sizes = if options.size.is_empty() { &DEFAULT_SIZES[..] } else { &options.size };
     let mut cases = Vec::new();
     for &test in &options.test {
-        let needed = if test == Test::FaddLat { "the size 4 or 8" } else { "a size above 0" };
+        let sizes = if test == Test::Barrier { &[0] } else { sizes };
+        let needed = match test {
+            Test::FaddLat => "the size 4 or 8",
+            Test::StreamLat => "a size above 0",
+            _ => "a size above 0 that 8 divides",
+        };
         ensure!(sizes.iter().any(|&size| test.takes(size)), "{} needs {needed}", test.name());
         cases.extend(sizes.iter().filter(|&&size| test.takes(size)).map(|&size| (test, size)));
     }
+    let (collectives, cases): (Vec<_>, Vec<_>) = cases.iter().partition(|it| it.0.is_collective());
+    if options.job {
+        ensure!(cases.is_empty(), "--job takes only --test barrier, bcast, allreduce or alltoall");
+        return collective::take_part(options, &collectives);
+    }
+    let is_local = options.connect.is_none() && options.transport != TransportKind::Loopback;
+    ensure!(is_local || collectives.is_empty(), "collectives run over shm or tcp, or with --job");
+    if !cases.is_empty() {
+        // The pair pins this process, and the ranks would inherit that.
+        let cpus = sched_getaffinity(None)?;
+        lead_pair(options, cases)?;
+        sched_setaffinity(None, &cpus)?;
+    }
+    if collectives.is_empty() { Ok(()) } else { collective::launch(options) }
+}
+
+fn lead_pair(options: &Options, cases: Vec<(Test, usize)>) -> Result<()> {
     let mut pair = match (options.listen, options.connect, options.transport) {
         (Some(address), ..) => return serve(remote::listen(address)?),
         (_, Some(address), TransportKind::Tcp) => remote::connect(address)?,
@@ -137,7 +185,11 @@ pub(crate) fn lead(options: &Options) -> Result<()> {
         }
         (.., transport) => Pair::lead(transport)?,
     };
-    let report = Report::start(options, cases.len())?;
+    let title = format!(
+        "Two processes over {}. Latency is half a round trip, or a whole get or atomic.",
+        options.transport
+    );
+    let report = Report::start(options, cases.len(), &title)?;
     for (test, size) in cases {
         report.begin(test, size);
         pair.agree([test as u64, size as u64])?;

@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{Options, Test};
 
-/// Latency is half a round trip, or the whole of a get or an atomic.
+/// Latency is half a round trip, or the whole of a get, an atomic or a collective.
 pub(super) struct Row {
     pub(super) test: Test,
     pub(super) size: usize,
@@ -27,16 +27,13 @@ fn table_line([test, size, median, p99, rate, bandwidth]: [&str; 6]) -> String {
 }
 
 impl<'a> Report<'a> {
-    pub(super) fn start(options: &'a Options, cases: usize) -> anyhow::Result<Self> {
+    pub(super) fn start(options: &'a Options, cases: usize, title: &str) -> anyhow::Result<Self> {
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {msg}")?;
         let bar =
             ProgressBar::new(cases as u64).with_style(style).with_finish(ProgressFinish::AndClear);
         let report = Self { options, bar };
         if !options.json {
-            report.print(&format!(
-                "Two processes over {}. Latency is half a round trip, or a whole get or atomic.",
-                options.transport
-            ))?;
+            report.print(title)?;
             report.print(&table_line(["test", "size", "median ns", "p99 ns", "Mmsg/s", "GB/s"]))?;
         }
         Ok(report)
@@ -52,7 +49,7 @@ impl<'a> Report<'a> {
         self.print(&if self.options.json {
             serde_json::json!({
                 "test": row.test.name(),
-                "transport": self.options.transport.name(),
+                "transport": (!self.options.job).then(|| self.options.transport.name()),
                 "size": row.size,
                 "latency_ns": row.latency_ns,
                 "latency_median_ns": row.median_ns,

@@ -122,8 +122,9 @@ fn every_collective_matches_its_definition() {
 
 #[test]
 #[ignore = "takes long where threads outnumber cores"]
-fn every_collective_matches_its_definition_for_up_to_17_ranks() {
-    common::on_each_transport(|scene| {
+fn every_collective_matches_its_definition_for_up_to_17_ranks_over_tcp() {
+    // The comparison with Open MPI does the same over shared memory.
+    common::on(TransportKind::Tcp, |scene| {
         for sides in (1..=17).map(|size| [size, 0]).chain(cases::SIDES) {
             run_cases(scene, sides, &cases_for(sides));
         }

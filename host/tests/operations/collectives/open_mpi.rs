@@ -148,6 +148,8 @@ fn integer_results_equal_open_mpis() {
         let mut run = Command::new(prefix.join("bin/mpirun"));
         run.args("--allow-run-as-root --map-by :oversubscribe --bind-to none -n 17".split(' '));
         run.args("--mca pml ob1 --mca btl self,sm --mca mpi_yield_when_idle 1".split(' '));
+        // Its vector kernels give other sums of 8-bit items that overflow than its plain ones do.
+        run.args(["--mca", "op", "^avx"]);
         succeed(run.arg("./reference").current_dir(&directory));
 
         for (member, outcomes) in script.outcomes.iter().enumerate() {
