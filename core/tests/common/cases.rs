@@ -245,10 +245,10 @@ impl Spec {
         let mut messages: Vec<Vec<Vec<u64>>> = Vec::new();
         for from in 0..size {
             let mut row: Vec<Vec<u64>> = Vec::new();
-            for to in 0..size {
+            for (to, earlier) in (0..size).map(|to| (to, messages.get(to))) {
                 let len = match self.is_uneven() {
                     true if self.is_in_place && gathers && scatters && to < from => {
-                        messages[to][from].len()
+                        earlier.unwrap()[from].len()
                     }
                     true => self.part_len(rng),
                     false => even[usize::from(from >= self.sides[0])],

@@ -59,13 +59,15 @@ fn every_collective_matches_its_definition() {
     });
 }
 
+type Meddle<'a> = &'a mut dyn FnMut(&mut Cluster<Machine>, &[Option<Running>]);
+
 /// Has each member call `specs` in turn until one fails, and returns those failures. `meddle` runs
 /// before each round, and is given the calls that are running.
 fn run_until_failure(
     cluster: &mut Cluster<Machine>,
     members: &Members,
     specs: &[Spec],
-    meddle: &mut dyn FnMut(&mut Cluster<Machine>, &[Option<Running>]),
+    meddle: Meddle<'_>,
 ) -> Vec<Option<Failure>> {
     let parts: Vec<_> = specs.iter().map(Spec::parts).collect();
     let (mut started, mut failures) = (vec![0; members.len()], vec![None; members.len()]);

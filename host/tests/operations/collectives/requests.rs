@@ -78,7 +78,7 @@ fn a_deadline_ends_one_and_tells_the_others() {
         worker.barrier(all).unwrap();
         for group in [blocking, started] {
             let cause = if all.rank() == 1 { Cause::TimedOutMidway } else { Cause::Abandoned };
-            let result = worker.allreduce(group, &mut vec![1u8; 1 << 20], Sum);
+            let result = worker.allreduce(group, vec![1u8; 1 << 20], Sum);
             assert_eq!(blame(result), (1, cause));
         }
         worker.barrier(all).unwrap();
