@@ -100,6 +100,8 @@ fn crossed_calls_make_one_link_with_the_smaller_mtu() {
     assert_eq!(deliver(&mut a, to_b, &mut b, 5000), to_a);
     let bytes: Vec<_> = connected_pairs(&device).iter().map(|qp| 128 << qp.path_mtu).collect();
     assert_eq!(bytes, [1024, 1024]);
+    // The completion queue is sized for rings of this many blocks.
+    assert!(device.all(QP).iter().all(|qp| qp.length <= 128));
 }
 
 #[test]
