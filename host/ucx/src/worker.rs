@@ -24,8 +24,9 @@ use crate::{address, wakeup};
 pub(crate) struct Worker {
     thread_mode: u32,
     lock: Lock,
-    requests: Pool,
+    /// Dropped before the requests, into which its engine points.
     state: RefCell<State>,
+    requests: Pool,
     pub(crate) address: Address,
     pub(crate) waker: Waker,
     pub(crate) fd: RawFd,
