@@ -27,8 +27,19 @@ static void *work(void *argument) {
                      MPI_STATUS_IGNORE);
         CHECK(matches(in, length, previous * THREADS + self->index));
 
-        /* The threads compete for these, and each must be taken once. */
-        long number = round * THREADS + self->index, taken, one = 1;
+        if (round % 10) continue;
+        long number = round * THREADS + self->index, one = 1;
+        pthread_mutex_lock(&window_lock);
+        MPI_Accumulate(&one, 1, MPI_LONG, next, 0, 1, MPI_LONG, MPI_SUM, window);
+        MPI_Win_flush(next, window);
+        pthread_mutex_unlock(&window_lock);
+        MPI_Allreduce(MPI_IN_PLACE, &number, 1, MPI_LONG, MPI_SUM, self->own);
+        EQUAL(number, (round * THREADS + self->index) * size);
+    }
+    /* The threads compete for these, and each must be taken once. Mixed with the rounds above, a
+     * thread that took another's message could leave the ring waiting for itself. */
+    for (int round = 0; round < ROUNDS; round++) {
+        long number = round * THREADS + self->index, taken;
         MPI_Request request;
         MPI_Message message;
         MPI_Isend(&number, 1, MPI_LONG, next, SHARED_TAG, WORLD, &request);
@@ -36,14 +47,6 @@ static void *work(void *argument) {
         MPI_Mrecv(&taken, 1, MPI_LONG, &message, MPI_STATUS_IGNORE);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         self->taken += taken;
-
-        if (round % 10) continue;
-        pthread_mutex_lock(&window_lock);
-        MPI_Accumulate(&one, 1, MPI_LONG, next, 0, 1, MPI_LONG, MPI_SUM, window);
-        MPI_Win_flush(next, window);
-        pthread_mutex_unlock(&window_lock);
-        MPI_Allreduce(MPI_IN_PLACE, &number, 1, MPI_LONG, MPI_SUM, self->own);
-        EQUAL(number, (round * THREADS + self->index) * size);
     }
     free(out), free(in);
     pthread_barrier_wait(&gate);
