@@ -1,6 +1,6 @@
 //! Collectives: what their calls take, and how to add algorithms.
 //!
-//! The calls themselves are methods of [`Worker`](crate::Worker), on a [`Group`](crate::Group).
+//! The calls themselves are methods of [`Worker`](crate::Worker), on a [`Group`].
 //!
 #![doc = include_str!("../../../docs/collectives.md")]
 
