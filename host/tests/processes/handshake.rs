@@ -76,6 +76,8 @@ fn stray_bytes_cost_only_their_own_connection() {
             let mut worker = scene.worker();
             let path = only_socket(&directory);
             let (peer, _child) = scene.join(&mut worker, echo);
+            // The first long message takes a descriptor for good.
+            assert_echoes(&mut worker, peer);
             let (null, silent) = (fs::File::open("/dev/null").unwrap(), call(&path));
             let strays = [
                 b"GET / HTTP/1.1\r\n\r\n".to_vec(),

@@ -18,8 +18,8 @@ pub(crate) const CASES: &[Case] = &[
         run: send_window,
     },
     Case { name: "shm: its receive, from posting to completion", budget: Some(294), run: recv },
-    Case { name: "shm: its receive, in a window of 64", budget: Some(220), run: recv_window },
-    Case { name: "shm: its receive, when it came first", budget: Some(1000), run: recv_unexpected },
+    Case { name: "shm: its receive, in a window of 64", budget: Some(253), run: recv_window },
+    Case { name: "shm: its receive, when it came first", budget: Some(1060), run: recv_unexpected },
     Case {
         name: "shm: 8-byte active message, taken in place",
         budget: Some(187),

@@ -209,15 +209,12 @@ impl<P: Platform> Worker<P> {
         let (Signal::Word(word, atomic), [.., reach]) = (signal, remote.reach) else {
             return false;
         };
-        let address = self.direct(remote, reach, word, atomic.bytes());
-        address.filter(|address| address.addr().is_multiple_of(atomic.bytes())).is_some_and(
-            |address| {
-                self.try_put(remote, offset, bytes)
-                    // SAFETY: the word is inside a mapping that allows atomics.
-                    && unsafe { atomic.apply(address) }.is_ok()
-                    && remote.mapping.was_open()
-            },
-        )
+        let Some(address) = self.direct(remote, reach, word, atomic.bytes()) else { return false };
+        address.addr().is_multiple_of(atomic.bytes())
+            && self.try_put(remote, offset, bytes)
+            // SAFETY: the word is inside a mapping that allows atomics.
+            && unsafe { atomic.apply(address) }.is_ok()
+            && remote.mapping.was_open()
     }
 
     /// Does a [`get`](Self::get) if our own CPU can do it now, and returns whether it did.
