@@ -11,18 +11,33 @@ use crate::{Error, View, Violation};
 impl<P: Platform> Worker<P> {
     /// Returns whether the frame met the oldest receive, and another is posted behind that. `payload`
     /// lasts until the transport's next glance, poll, tick or arm.
-    ///
-    /// An expected message and a bare active one take a shortcut if their sender has plenty of credit.
     #[inline(always)]
     pub(super) fn on_frame(&mut self, link: Link, header: Header, payload: View<'static>) -> bool {
+        if let Some(has_next) = self.shortcut(Channel::USER, link, header, payload) {
+            return has_next;
+        }
+        self.on_any_frame(link, header[0], header[1], payload);
+        false
+    }
+
+    /// Takes a message that the channel's oldest receive expects, or a bare active one, if its sender
+    /// has plenty of credit.
+    #[inline(always)]
+    fn shortcut(
+        &mut self,
+        channel: Channel,
+        link: Link,
+        header: Header,
+        payload: View<'static>,
+    ) -> Option<bool> {
         let (len, [first, word]) = (payload.len(), header);
         if let Some(endpoint) = self.endpoints.table.at_mut(link)
             && endpoint.is_alive()
             && matches!(endpoint.assembly, Assembly::None)
             && let Some(left) = endpoint.ledger.allowed.plenty_after(len, self.credits.low_mark)
         {
-            let (peer, posted) = (endpoint.id, &mut self.mailboxes.of(Channel::USER).posted);
-            if first == (Frame::Tag { channel: Channel::USER, len, tag: 0 }).header()[0] {
+            let (peer, posted) = (endpoint.id, &mut self.mailboxes.of(channel).posted);
+            if first == (Frame::Tag { channel, len, tag: 0 }).header()[0] {
                 let index = posted.first();
                 if let Some(request) = self.requests.table.at_mut(index)
                     && let Some(room) = request.meet_whole(Envelope { peer, tag: word, len })
@@ -36,16 +51,15 @@ impl<P: Platform> Worker<P> {
                     if !is_plain {
                         self.announce(index);
                     }
-                    return next != NIL;
+                    return Some(next != NIL);
                 }
             } else if first == (Frame::Active { header_len: 0, id: 0 }).header()[0] {
                 endpoint.ledger.allowed = left;
                 self.leave_in_place(peer, word as u16, [View::EMPTY, payload]);
-                return false;
+                return Some(false);
             }
         }
-        self.on_any_frame(link, first, word, payload);
-        false
+        None
     }
 
     /// Takes the frames after one that [`on_frame`](Self::on_frame) has just let meet its receive, for
@@ -102,6 +116,12 @@ impl<P: Platform> Worker<P> {
     /// The header comes as two words so that everything is passed in registers.
     #[inline(never)]
     fn on_any_frame(&mut self, link: Link, first: u64, word: u64, payload: View<'static>) {
+        let collective = Frame::Tag { channel: Channel::COLLECTIVE, len: payload.len(), tag: word };
+        if first == collective.header()[0]
+            && self.shortcut(Channel::COLLECTIVE, link, [first, word], payload).is_some()
+        {
+            return;
+        }
         let Some(endpoint) = self.endpoints.at(link).filter(|endpoint| endpoint.is_alive()) else {
             return;
         };

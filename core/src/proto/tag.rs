@@ -129,7 +129,7 @@ impl<P: Platform> Worker<P> {
 
     #[inline(always)]
     fn can_post(&mut self, filter: Filter) -> bool {
-        filter.peer == EndpointId::NONE
+        self.check_filter(filter).is_ok()
             && self.mailboxes.of(filter.channel).unexpected.is_empty()
             && self.requests.has_free()
     }

@@ -98,8 +98,6 @@ pub(crate) fn flush_all_keeps_an_error_until_it_is_reported<F: Fixture>() {
     }
 }
 
-/// Two regions over the same memory. A long operation by one path is followed by a short one, on its
-/// last bytes, by the other.
 pub(crate) fn a_message_does_not_pass_a_fence<F: Fixture>() {
     const LEN: usize = 600_000;
     let (mut rig, a, b) = Rig::<F>::pair(Config::default());
@@ -116,6 +114,8 @@ pub(crate) fn a_message_does_not_pass_a_fence<F: Fixture>() {
     }
 }
 
+/// Two regions over the same memory. A long operation by one path is followed by a short one, on its
+/// last bytes, by the other.
 pub(crate) fn a_fence_orders_every_pair_of_paths<F: Fixture>() {
     const LEN: usize = 100_000;
     let (mut rig, a, b) = Rig::<F>::pair(Config::default());

@@ -12,7 +12,7 @@ pub(crate) const CASES: &[Case] = &[
     Case { name: "remote: mapped 8-byte put", budget: Some(44), run: put },
     Case { name: "remote: mapped 8-byte get", budget: Some(45), run: get },
     Case { name: "remote: mapped fetch-add", budget: Some(51), run: fetch_add },
-    Case { name: "remote: mapped 8-byte put with a signal", budget: Some(120), run: put_signal },
+    Case { name: "remote: mapped 8-byte put with a signal", budget: Some(128), run: put_signal },
     Case { name: "remote: flush after mapped puts", budget: Some(45), run: flush },
     Case { name: "remote: 8-byte put in a frame", budget: Some(825), run: put_in_frame },
 ];
