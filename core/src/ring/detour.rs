@@ -8,11 +8,9 @@ use core::arch::x86_64::{__m128i, _mm_lfence, _mm_mfence, _mm_sfence, _mm_stream
 
 use crate::View;
 
-/// How many payloads share one timing of each way.
-const PERIOD: u8 = 64;
-
 #[derive(Debug, Default)]
 pub(super) struct Detour {
+    /// Each way is timed once before this wraps.
     turn: u8,
     is_taken: bool,
     /// Cycles for each KiB, directly and by the detour. Zero until it has been timed.
@@ -27,10 +25,10 @@ impl Detour {
     /// `out` starts a line, has room for them and does not overlap them.
     #[inline(never)]
     pub(super) unsafe fn copy(&mut self, bytes: View<'_>, out: *mut u8) {
-        self.turn = self.turn.wrapping_add(1) % PERIOD;
+        self.turn = self.turn.wrapping_add(1);
         let (is_timed, is_taken) = match self.turn {
             0 => (true, false),
-            turn if turn == PERIOD / 2 => (true, true),
+            128 => (true, true),
             _ => (false, self.is_taken),
         };
         let start = is_timed.then(cycles);

@@ -43,9 +43,11 @@ const TAKEN_SLOTS: Range<u32> = 4..20;
 /// How far ahead a consumer asks for slots. Further ahead, one that has caught up takes too many back.
 const READ_AHEAD_SLOTS: u32 = 1;
 
-/// From this length a payload may take a detour, whose fence costs more than a shorter one gains.
-#[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-const DETOUR_BYTES: usize = 2048;
+/// From this length a payload has a gap after it, and may take a detour, whose fence costs more than a
+/// shorter one gains.
+const LONG_BYTES: usize = 2048;
+/// The consumer's CPU reads on past a long payload, and would take the lines of the next.
+const GAP_BYTES: u32 = 4096;
 
 /// The size of a ring. Both ends must agree on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,6 +162,13 @@ impl Ring<'_> {
         }
     }
 
+    /// How much of the circle a payload takes. Only a circle with room to spare has gaps.
+    #[inline(always)]
+    fn footprint(&self, len: u32) -> u32 {
+        let has_gap = len as usize >= LONG_BYTES && self.circle_bytes / 64 >= self.payload_bytes;
+        whole_lines(len).wrapping_add(if has_gap { GAP_BYTES } else { 0 })
+    }
+
     /// Room for `payload_bytes`, which must be more than fits inline, at a count of bytes.
     #[inline(always)]
     fn spill(&self, bytes: u32) -> Place {
@@ -239,14 +248,14 @@ impl<'a> Producer<'a> {
             if len > self.ring.payload_bytes as usize {
                 return Err(PushError::TooLong);
             }
-            let bytes = whole_lines(len as u32);
+            let bytes = self.ring.footprint(len as u32);
             if !self.knows_of_room(bytes) && !self.look_for_room(bytes) {
                 return Err(PushError::Full);
             }
             let spill = self.ring.spill(self.next.bytes);
             #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
             if let Some(whole) = payload.into_iter().find(|piece| piece.len() == len)
-                && len >= DETOUR_BYTES
+                && len >= LONG_BYTES
             {
                 // SAFETY: the slot and the bytes are before the limit, `len` was checked, and a
                 // payload starts a line.
@@ -316,7 +325,7 @@ impl<'a> Producer<'a> {
     /// Whether the longest frame would fit.
     pub fn has_room(&mut self) -> bool {
         let spills = self.ring.payload_bytes as usize > INLINE_BYTES;
-        self.look_for_room(if spills { whole_lines(self.ring.payload_bytes) } else { 0 })
+        self.look_for_room(if spills { self.ring.footprint(self.ring.payload_bytes) } else { 0 })
     }
 
     #[inline(always)]
@@ -449,7 +458,7 @@ impl<'a> Consumer<'a> {
         let ahead = self.ring.slot(self.next.slots.wrapping_add(READ_AHEAD_SLOTS));
         prefetch::line(ahead.address(), Intent::Read);
         if len > INLINE_BYTES {
-            self.next.bytes = self.next.bytes.wrapping_add(whole_lines(len as u32));
+            self.next.bytes = self.next.bytes.wrapping_add(self.ring.footprint(len as u32));
             if self.next.bytes.wrapping_sub(self.freed.bytes) >= self.ring.circle_bytes / 4 {
                 self.batch_end = self.next.slots;
             }

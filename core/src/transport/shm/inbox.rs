@@ -37,7 +37,8 @@ pub struct Geometry {
     pub lanes: u32,
     /// The slots of such a ring.
     pub lane_slots: u32,
-    /// Its room for payloads that are not inline.
+    /// Its room for payloads that are not inline. With more than a core's own cache holds, a sender
+    /// finds its lines in the shared cache, and need not wait for the receiver's.
     pub lane_buffer_bytes: u32,
     /// How many of our buffers peers can be fetching at once, up to 65,536.
     pub exposures: u32,
@@ -54,7 +55,7 @@ impl Default for Geometry {
             shared_slots: 256,
             lanes: 16,
             lane_slots: 1024,
-            lane_buffer_bytes: 512 << 10,
+            lane_buffer_bytes: 2 << 20,
             exposures: 4096,
             has_barrier: false,
         }
