@@ -221,7 +221,8 @@ impl<S: ChunkSource> Collectives<S> {
                 return Some(Err(Misuse::TooManyGroups.into()));
             };
             sort(choices);
-            let epoch = mix(parent.epoch.into(), stem.data(0, 0)) as u16;
+            // Only the high half depends on the parent's context.
+            let epoch = (mix(parent.epoch.into(), stem.data(0, 0)) >> 16) as u16;
             (group.context, group.epoch, group.boundary) = (context, epoch, 0);
             group.members.restart(0).ok()?;
             let joining = choices.iter().filter(|it| (it.is_out, it.color) == (0, ours.color));

@@ -189,9 +189,11 @@ impl<S: ChunkSource> Collectives<S> {
     /// Puts an entry back, and makes a group of it if its members have been `listed`.
     fn open(&mut self, group: Group<S>, listed: Result<(), Error>) -> Result<GroupId, Error> {
         let group = self.groups.at_mut(group.id.index).ok_or(Error::OutOfMemory)?.insert(group);
+        // Even if it stays vacant, since its context is no longer that of the group that failed.
+        group.failure = None;
         listed.and_then(|()| group.survey())?;
         group.id.generation = group.id.generation.wrapping_add(1);
-        (group.is_held, group.sequence, group.failure) = (true, 0, None);
+        (group.is_held, group.sequence) = (true, 0);
         group.stack = self.registry.stack_for(&group.shape());
         self.contexts.set_used(group.context, true);
         self.registry.all(&group.stack).notify(u32::MAX, &group.shape(), Event::Enabled);

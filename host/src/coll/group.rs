@@ -44,6 +44,7 @@ impl Group {
 impl Worker {
     /// Makes a group of these workers, ranked in this order, without a message. Each gives the same
     /// list and the same `number`, below 1024, which tells this group from the members' others.
+    /// Use a number again only if its group has failed on no member.
     ///
     /// # Errors
     ///

@@ -152,7 +152,10 @@ impl Worker {
             },
         );
         if let Some((peer, cause)) = failure {
+            // It logs, and the collective may still have its buffers.
+            let guard = NoUnwinding;
             self.note_failure(peer, cause);
+            guard.end(());
         }
         started?.map_or(Ok(()), |request| self.wait_for_collective(request))
     }
