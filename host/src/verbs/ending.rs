@@ -199,6 +199,9 @@ impl Links {
             tcp.close(link);
             self.due.extend((!entry.is_closed).then_some(Due::Report(Event::Failed(link, cause))));
         }
+        if cause.is_none() && entry.owes_room {
+            self.due.extend([Due::Report(Event::Room(link))]);
+        }
         for (token, mut transfer) in entry.transfers {
             transfer.error.get_or_insert(cause.unwrap_or(Fault::Stopped.into()));
             self.finish(token, transfer);

@@ -378,6 +378,14 @@ unsafe impl Transport for Network {
             (Access::Get(buffer), Some(links)) => (Kind::Get, buffer, links),
             _ => return Err(AccessError::Unavailable),
         };
+        // Frames would need the owner, who has been told that it may sleep.
+        let is_early = |it: &&mut Entry| {
+            it.phase == Phase::Live && it.lanes[0].as_ref().is_some_and(|it| it.state != State::Up)
+        };
+        if let Some(entry) = links.table.at(link).filter(is_early) {
+            entry.owes_room = true;
+            return Err(AccessError::Full);
+        }
         let key = [address.wrapping_add(shift), rkey & u64::from(u32::MAX)];
         // SAFETY: the caller's promise.
         unsafe { links.start(link, kind, key, buffer, token) }.ok_or(AccessError::Unavailable)
@@ -420,6 +428,9 @@ impl Drop for Network {
                 if links.poll_queues().is_none() {
                     thread::sleep(DROP_INTERVAL);
                 }
+            }
+            if is_closing(links, link) {
+                log::warn!("a peer has not confirmed this worker's last sends, which may be lost");
             }
         }
     }
