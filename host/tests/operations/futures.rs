@@ -105,7 +105,11 @@ fn dropped_futures_lose_nothing_and_reorder_nothing() {
             let stream = || shared.recv_stream(peer, len, Fill::All);
             assert_pattern(seed, len, &impatiently(&shared, &mut drops[2], stream).unwrap());
         }
-        assert!(!drops.contains(&0), "{drops:?}");
+        // One poll moves too few frames for the longest message, but a socket may bring all of it.
+        assert!(
+            scene.transport == bellwire::TransportKind::Tcp || !drops.contains(&0),
+            "{drops:?}"
+        );
         let read = |len, fill| shared.block_on(shared.recv_stream(peer, len, fill));
         assert_eq!(cause(read(5, Fill::All)), Cause::PeerClosed);
         assert_eq!(
