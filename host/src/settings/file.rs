@@ -21,12 +21,13 @@ pub(super) struct Entry {
 pub(super) fn read(path: &Path) -> Result<Vec<Entry>, SettingsError> {
     let refuse = |problem| SettingsError::File { path: path.into(), problem };
     let text = read_text(path).map_err(|error| refuse(error.to_string()))?;
+    let line_ends: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset).collect();
     let table = DeTable::parse(&text).map_err(|error| {
-        let line = line_of(&text, error.span().map_or(0, |span| span.start));
+        let line = line_of(&line_ends, error.span().map_or(0, |span| span.start));
         refuse(format!("line {line}: {}", error.message()))
     })?;
     let mut entries = Vec::new();
-    flatten(&text, "", table.get_ref(), &mut entries).map_err(refuse)?;
+    flatten(&line_ends, "", table.get_ref(), &mut entries).map_err(refuse)?;
     entries.sort_by_key(|entry| entry.line);
     Ok(entries)
 }
@@ -40,21 +41,22 @@ fn read_text(path: &Path) -> io::Result<String> {
     String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8"))
 }
 
-fn line_of(text: &str, offset: usize) -> usize {
-    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+fn line_of(line_ends: &[usize], offset: usize) -> usize {
+    1 + line_ends.partition_point(|&end| end < offset)
 }
 
 /// A table's name is the first word of its keys.
 fn flatten(
-    text: &str,
+    line_ends: &[usize],
     prefix: &str,
     table: &DeTable<'_>,
     entries: &mut Vec<Entry>,
 ) -> Result<(), String> {
     for (key, value) in table {
-        let (line, key) = (line_of(text, key.span().start), format!("{prefix}{}", key.get_ref()));
+        let (line, key) =
+            (line_of(line_ends, key.span().start), format!("{prefix}{}", key.get_ref()));
         if let DeValue::Table(table) = value.get_ref() {
-            flatten(text, &format!("{key}_"), table, entries)?;
+            flatten(line_ends, &format!("{key}_"), table, entries)?;
             continue;
         }
         let value = as_text(value.get_ref()).ok_or_else(|| {
