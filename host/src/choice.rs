@@ -22,7 +22,7 @@ pub(crate) struct Policy {
 impl Policy {
     /// A lack of RDMA is an error only if the settings name a device, or leave nothing in its place.
     pub(crate) fn new(settings: Settings) -> Result<Self> {
-        let allows = |kind| settings.transports.contains(kind);
+        let allows = |kind| settings.allows(kind);
         let is_needed = !allows(TransportKind::Tcp) || !settings.rdma_devices.is_empty();
         let is_off = "our `mlx5` setting is off";
         let mlx5 = match allows(TransportKind::Mlx5) {
@@ -60,7 +60,7 @@ impl Policy {
     }
 
     pub(crate) fn allows(&self, kind: TransportKind) -> bool {
-        self.settings.transports.contains(kind)
+        self.settings.allows(kind)
     }
 
     pub(crate) fn require(&self, kind: TransportKind) -> Result<()> {

@@ -60,7 +60,7 @@ pub fn devices(context: &Context) -> Vec<(TransportKind, String)> {
         TransportKind::Tcp => settings.net_devices.clone(),
         _ => vec!["memory".into()],
     };
-    let kinds = TransportKind::ALL.iter().filter(|&&kind| settings.transports.contains(kind));
+    let kinds = TransportKind::ALL.iter().filter(|&&kind| settings.allows(kind));
     kinds.flat_map(|&kind| names(kind).into_iter().map(move |name| (kind, name))).collect()
 }
 

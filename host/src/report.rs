@@ -93,7 +93,7 @@ pub struct TransportInfo {
 /// which an endpoint tries them.
 pub fn transports(settings: &Settings) -> Vec<TransportInfo> {
     let report = |&kind: &TransportKind| {
-        let started = match settings.transports.contains(kind) {
+        let started = match settings.allows(kind) {
             true => start(kind, settings).map_err(|error| error.to_string()),
             false => Err("the `transports` setting leaves it out".into()),
         };

@@ -74,7 +74,7 @@ impl Fabric {
 
     /// Whether frames may travel over the socket while a link is not on the fabric.
     pub(super) fn may_use_tcp(&self) -> bool {
-        self.settings.transports.contains(TransportKind::Tcp)
+        self.settings.allows(TransportKind::Tcp)
     }
 
     /// Whether a link on which RDMA has failed to start may go on over its socket.
