@@ -36,6 +36,14 @@ pub(crate) fn isolate() {
     ip("link set lo up");
 }
 
+/// Keeps the buffers of the TCP sockets that are made in this thread's namespace under 256 KiB.
+/// Left alone, some kernels grow them to 32 MiB.
+pub(crate) fn limit_socket_buffers() {
+    for side in ["rmem", "wmem"] {
+        std::fs::write(format!("/proc/sys/net/ipv4/tcp_{side}"), "4096 65536 262144").unwrap();
+    }
+}
+
 /// Waits until a device in this thread's namespace is reported to have its carrier.
 fn await_carrier(device: &str) {
     let start = Instant::now();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use bellwire::{Address, Cause, Refusal, TransportKind};
 
-use crate::common::net::{DEVICE, Switch, ip};
+use crate::common::net::{DEVICE, Switch, ip, limit_socket_buffers};
 use crate::common::{Scene, cause, failure, linger, on};
 use crate::death::{assert_echoes, echo};
 use crate::listener::{accept, client};
@@ -123,8 +123,11 @@ fn a_host_that_falls_silent_is_reported_in_time_whatever_is_pending() {
 fn a_peer_that_is_too_busy_to_read_is_not_taken_for_silent() {
     on_a_network(|scene, switch| {
         scene.set("peer_timeout", "2s");
+        let host = switch.host();
+        limit_socket_buffers();
+        host.run(limit_socket_buffers);
         let mut worker = scene.worker();
-        let (peer, child) = switch.host().run(|| scene.join(&mut worker, echo));
+        let (peer, child) = host.run(|| scene.join(&mut worker, echo));
         assert_echoes(&mut worker, peer);
         child.stop();
         let sends: Vec<_> =
