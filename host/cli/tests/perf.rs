@@ -102,6 +102,14 @@ fn each_test_gives_one_consistent_object_for_each_size() {
 }
 
 #[test]
+fn only_tagged_messages_may_lie_in_buffers_from_the_allocator() {
+    let arguments = ["--allocator", "--test=tag_lat,tag_bw", "--size=0,8,1m", "--seconds=0.002"];
+    assert_eq!(rows(&arguments, &[]).len(), 6);
+    let output = finish(start(&["--allocator", "--test=tag_bw,put_bw"], &[]));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("only the tag_ tests"));
+}
+
+#[test]
 fn an_atomic_is_measured_in_the_sizes_that_it_has() {
     for transport in ["--transport=shm", "--transport=tcp"] {
         let rows = rows(&[transport, "--test=fadd_lat", "--size=2,4,8,4k", "--seconds=0.002"], &[]);

@@ -13,7 +13,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use bellwire::{ByteSize, Cause, Error, TransportKind};
+use bellwire::{Buffer, ByteSize, Cause, Error, TransportKind};
 use clap::ValueEnum;
 use clap::builder::ArgPredicate;
 use rustix::thread::{sched_getaffinity, sched_setaffinity};
@@ -21,7 +21,7 @@ use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use self::one_sided::{FetchAdds, GetStream, Gets, Message, PutPingPong, PutStream};
 use self::pair::{Link, Pair, Workload};
 use self::report::{Report, Row};
-use self::workloads::{ActiveCalls, ActiveStream, PingPong, StreamPingPong, TagStream};
+use self::workloads::{ActiveCalls, ActiveStream, Memory, PingPong, StreamPingPong, TagStream};
 
 const MAX_SIZE: ByteSize = ByteSize(1 << 30);
 const MAX_SECONDS: f64 = 3600.0;
@@ -44,6 +44,9 @@ pub(crate) struct Options {
         default_value_if("connect", ArgPredicate::IsPresent, "tcp")
     )]
     transport: TransportKind,
+    /// Keep tagged messages in buffers from Bellwire's allocator, which a local peer maps
+    #[arg(long)]
+    allocator: bool,
     /// Wait at HOST:PORT for one `--connect`, which chooses the tests and prints the figures
     #[arg(long, value_name = "ADDR", value_parser = parse_address, exclusive = true)]
     listen: Option<SocketAddr>,
@@ -114,6 +117,10 @@ impl Test {
         matches!(self, Self::Barrier | Self::Bcast | Self::Allreduce | Self::Alltoall)
     }
 
+    fn is_tagged(self) -> bool {
+        matches!(self, Self::TagLat | Self::TagRate | Self::TagBw)
+    }
+
     fn takes(self, size: usize) -> bool {
         match self {
             Self::FaddLat => matches!(size, 4 | 8),
@@ -150,6 +157,7 @@ pub(crate) fn lead(options: &Options) -> Result<()> {
     let sizes = if options.size.is_empty() { &DEFAULT_SIZES[..] } else { &options.size };
     let mut cases = Vec::new();
     for &test in &options.test {
+        ensure!(test.is_tagged() || !options.allocator, "--allocator takes only the tag_ tests");
         let sizes = if test == Test::Barrier { &[0] } else { sizes };
         let needed = match test {
             Test::FaddLat => "the size 4 or 8",
@@ -190,10 +198,11 @@ fn lead_pair(options: &Options, cases: Vec<(Test, usize)>) -> Result<()> {
         options.transport
     );
     let report = Report::start(options, cases.len(), &title)?;
+    pair.agree([options.allocator.into(), 0])?;
     for (test, size) in cases {
         report.begin(test, size);
         pair.agree([test as u64, size as u64])?;
-        report.row(&run(&mut pair, test, size, options.seconds)?)?;
+        report.row(&run(&mut pair, test, size, options.allocator, options.seconds)?)?;
     }
     pair.agree([u64::MAX; 2])?;
     pair.part()
@@ -209,11 +218,12 @@ pub(crate) fn follow() -> Result<()> {
 
 /// Runs the cases that the leader names.
 fn serve(mut pair: Pair) -> Result<()> {
+    let allocator = pair.agree([0; 2])?[0] != 0;
     loop {
         let [test, size] = pair.agree([0; 2])?;
         let Some(&test) = Test::value_variants().get(test as usize) else { return pair.part() };
         ensure!(size <= MAX_SIZE.0 as u64, "the peer asks for more than {MAX_SIZE}");
-        run(&mut pair, test, size as usize, Duration::ZERO)?;
+        run(&mut pair, test, size as usize, allocator, Duration::ZERO)?;
     }
 }
 
@@ -228,14 +238,21 @@ fn latency_of<W: Workload>(
 }
 
 /// Runs one case on either side. Only the leader's `seconds` and figures count.
-fn run(pair: &mut Pair, test: Test, size: usize, seconds: Duration) -> Result<Row> {
+fn run(
+    pair: &mut Pair,
+    test: Test,
+    size: usize,
+    allocator: bool,
+    seconds: Duration,
+) -> Result<Row> {
     match size {
-        8 => run_with::<[u8; 8]>(pair, test, size, seconds),
-        _ => run_with::<Vec<u8>>(pair, test, size, seconds),
+        _ if allocator => run_with::<Vec<u8>, Buffer>(pair, test, size, seconds),
+        8 => run_with::<[u8; 8], Vec<u8>>(pair, test, size, seconds),
+        _ => run_with::<Vec<u8>, Vec<u8>>(pair, test, size, seconds),
     }
 }
 
-fn run_with<M: Message>(
+fn run_with<M: Message, B: Memory>(
     pair: &mut Pair,
     test: Test,
     size: usize,
@@ -243,7 +260,8 @@ fn run_with<M: Message>(
 ) -> Result<Row> {
     let stream_ns = match test {
         Test::TagRate | Test::TagBw => {
-            Some(pair.measure(&mut TagStream::new(size, pair.link.is_leader), seconds)?)
+            let mut messages = TagStream::<B>::new(&mut pair.link, size)?;
+            Some(pair.measure(&mut messages, seconds)?)
         }
         Test::AmRate => Some(pair.measure(&mut ActiveStream::new(size), seconds)?),
         Test::PutRate | Test::PutBw => {
@@ -270,7 +288,7 @@ fn run_with<M: Message>(
         }
         Test::FaddLat => latency_of(FetchAdds::<u64>::new, pair, size, latency_seconds)?,
         Test::StreamLat => pair.measure_latency(&mut StreamPingPong::new(size), latency_seconds)?,
-        _ => pair.measure_latency(&mut PingPong::new(size), latency_seconds)?,
+        _ => latency_of(PingPong::<B>::new, pair, size, latency_seconds)?,
     };
     Ok(Row {
         test,

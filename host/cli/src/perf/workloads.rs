@@ -1,9 +1,10 @@
 //! What each test does. A stream keeps two windows in flight, each of 64 messages or 2 MiB.
 
 use std::mem;
+use std::ops::DerefMut;
 
 use anyhow::{Result, bail, ensure};
-use bellwire::{Fill, RecvRequest, Request, View, Worker};
+use bellwire::{Buffer, Context, Envelope, Fill, Payload, Request, Room, View, Worker};
 
 use super::pair::{Link, Workload};
 use super::stamp;
@@ -20,65 +21,91 @@ pub(super) fn window(size: usize) -> usize {
     (WINDOW_BYTES / size.max(1)).clamp(1, WINDOW)
 }
 
+/// Where tagged messages lie.
+pub(super) trait Memory: Sized + Payload + Room + DerefMut<Target = [u8]> {
+    /// Its pages have been touched.
+    fn new(context: &Context, size: usize) -> Result<Self>;
+}
+
+impl Memory for Vec<u8> {
+    fn new(_: &Context, size: usize) -> Result<Self> {
+        Ok(vec![0xa5; size])
+    }
+}
+
+impl Memory for Buffer {
+    fn new(context: &Context, size: usize) -> Result<Self> {
+        let mut buffer = context.buffer(size)?;
+        buffer.fill(0xa5);
+        Ok(buffer)
+    }
+}
+
 /// A buffer to send from, which is here unless a send has it.
-struct Slot {
-    buffer: Vec<u8>,
-    sending: Option<Request<Vec<u8>>>,
+struct Slot<B: Memory = Vec<u8>> {
+    buffer: Option<B>,
+    sending: Option<Request<B>>,
 }
 
 impl Slot {
     fn new(size: usize) -> Self {
-        Self { buffer: vec![0xa5; size], sending: None }
+        Self::holding(vec![0xa5; size])
     }
+}
 
-    fn several(count: usize, size: usize) -> Vec<Self> {
-        (0..count).map(|_| Self::new(size)).collect()
+impl<B: Memory> Slot<B> {
+    fn holding(buffer: B) -> Self {
+        Self { buffer: Some(buffer), sending: None }
     }
 
     /// Waits for the last send.
     #[inline(always)]
-    fn reclaim(&mut self, worker: &mut Worker) -> Result<()> {
-        if self.sending.is_some()
-            && let Some(request) = self.sending.take()
-        {
-            let result;
-            (result, self.buffer) = worker.wait(request);
-            result?;
+    fn reclaim(&mut self, worker: &mut Worker) -> Result<&mut B> {
+        match &mut self.buffer {
+            Some(buffer) => Ok(buffer),
+            absent => {
+                let Some(request) = self.sending.take() else { bail!("the last send failed") };
+                let (result, buffer) = worker.wait(request);
+                result?;
+                Ok(absent.insert(buffer))
+            }
         }
-        Ok(())
     }
 
     #[inline(always)]
     fn send(&mut self, link: &mut Link, tag: u64, serial: u64, thorough: bool) -> Result<()> {
-        self.reclaim(&mut link.worker)?;
-        stamp::write(&mut self.buffer, serial, thorough);
-        if !link.worker.try_send(link.peer, tag, &self.buffer) {
-            self.sending =
-                Some(link.worker.start_send(link.peer, tag, mem::take(&mut self.buffer)));
+        let message = &mut self.reclaim(&mut link.worker)?[..];
+        stamp::write(message, serial, thorough);
+        if !link.worker.try_send(link.peer, tag, message) {
+            self.sending = self.buffer.take().map(|it| link.worker.start_send(link.peer, tag, it));
         }
         Ok(())
     }
 
     #[inline(always)]
     fn send_active(&mut self, link: &mut Link, serial: u64, thorough: bool) -> Result<()> {
-        self.reclaim(&mut link.worker)?;
-        stamp::write(&mut self.buffer, serial, thorough);
-        if !link.worker.try_send_active(link.peer, ACTIVE_ID, &[], &self.buffer) {
-            let buffer = mem::take(&mut self.buffer);
-            self.sending = Some(link.worker.start_send_active(link.peer, ACTIVE_ID, &[], buffer));
+        let message = &mut self.reclaim(&mut link.worker)?[..];
+        stamp::write(message, serial, thorough);
+        if !link.worker.try_send_active(link.peer, ACTIVE_ID, &[], message) {
+            let start = |buffer| link.worker.start_send_active(link.peer, ACTIVE_ID, &[], buffer);
+            self.sending = self.buffer.take().map(start);
         }
         Ok(())
+    }
+
+    fn finish(&mut self, link: &mut Link) -> Result<()> {
+        self.reclaim(&mut link.worker).map(drop)
     }
 }
 
 /// Waits for a receive, checks its message, and returns its buffer.
 #[inline(always)]
-fn finish(
+fn finish<B: Memory>(
     worker: &mut Worker,
-    request: RecvRequest<u8>,
+    request: Request<B, Envelope>,
     (tag, serial): (u64, u64),
     thorough: bool,
-) -> Result<Vec<u8>> {
+) -> Result<B> {
     let (envelope, buffer) = worker.wait(request);
     let envelope = envelope?;
     let is_right = envelope.len == buffer.len() && envelope.tag == tag;
@@ -104,30 +131,32 @@ fn recv_active(worker: &mut Worker, buffer: &mut [u8], serial: u64, thorough: bo
 }
 
 /// `tag_lat`.
-pub(super) struct PingPong {
-    incoming: Vec<u8>,
-    outgoing: Slot,
+pub(super) struct PingPong<B: Memory> {
+    incoming: Option<B>,
+    outgoing: Slot<B>,
 }
 
-impl PingPong {
-    pub(super) fn new(size: usize) -> Self {
-        Self { incoming: vec![0xa5; size], outgoing: Slot::new(size) }
+impl<B: Memory> PingPong<B> {
+    pub(super) fn new(link: &mut Link, size: usize) -> Result<Self> {
+        let new = || B::new(&link.context, size);
+        Ok(Self { incoming: Some(new()?), outgoing: Slot::holding(new()?) })
     }
 }
 
-impl Workload for PingPong {
+impl<B: Memory> Workload for PingPong<B> {
     fn messages(&self) -> usize {
         2
     }
 
     #[inline]
     fn step(&mut self, link: &mut Link, step: u64, thorough: bool) -> Result<()> {
-        let request = link.worker.start_recv(DATA, mem::take(&mut self.incoming));
+        let Some(buffer) = self.incoming.take() else { bail!("the last receive failed") };
+        let request = link.worker.start_recv(DATA, buffer);
         if link.is_leader {
             self.outgoing.send(link, DATA, 2 * step, thorough)?;
         }
         let serial = 2 * step + u64::from(link.is_leader);
-        self.incoming = finish(&mut link.worker, request, (DATA, serial), thorough)?;
+        self.incoming = Some(finish(&mut link.worker, request, (DATA, serial), thorough)?);
         if !link.is_leader {
             self.outgoing.send(link, DATA, 2 * step + 1, thorough)?;
         }
@@ -135,37 +164,41 @@ impl Workload for PingPong {
     }
 
     fn finish(&mut self, link: &mut Link, _: u64) -> Result<()> {
-        self.outgoing.reclaim(&mut link.worker)
+        self.outgoing.finish(link)
     }
 }
 
 /// One window's buffers: the sender's, or the receiver's in their receives.
-struct Window {
-    slots: Vec<Slot>,
-    posted: Vec<Option<RecvRequest<u8>>>,
+struct Window<B: Memory> {
+    slots: Vec<Slot<B>>,
+    posted: Vec<Option<Request<B, Envelope>>>,
     credit: Slot,
 }
 
 /// `tag_rate` and `tag_bw`. The receiver has opened the next window before it reads this one, so the
 /// stream need not pause, and every message finds its receive posted.
-pub(super) struct TagStream {
-    windows: [Window; 2],
+pub(super) struct TagStream<B: Memory> {
+    windows: [Window<B>; 2],
     size: usize,
 }
 
-impl TagStream {
-    pub(super) fn new(size: usize, is_leader: bool) -> Self {
-        let slots = || Slot::several(if is_leader { window(size) } else { 0 }, size);
-        let windows =
-            [(); 2].map(|()| Window { slots: slots(), posted: Vec::new(), credit: Slot::new(8) });
-        Self { windows, size }
+impl<B: Memory> TagStream<B> {
+    pub(super) fn new(link: &mut Link, size: usize) -> Result<Self> {
+        let new = || -> Result<_> {
+            let count = if link.is_leader { window(size) } else { 0 };
+            let slots = (0..count).map(|_| B::new(&link.context, size).map(Slot::holding));
+            let slots = slots.collect::<Result<_>>()?;
+            Ok(Window { slots, posted: Vec::new(), credit: Slot::new(8) })
+        };
+        Ok(Self { windows: [new()?, new()?], size })
     }
 
     #[cold]
     fn open_window(&mut self, link: &mut Link, step: u64) -> Result<()> {
         let Window { posted, credit, .. } = &mut self.windows[step as usize % 2];
-        let post = || Some(link.worker.start_recv(DATA, vec![0xa5; self.size]));
-        posted.resize_with(window(self.size), post);
+        for _ in 0..window(self.size) {
+            posted.push(Some(link.worker.start_recv(DATA, B::new(&link.context, self.size)?)));
+        }
         credit.send(link, CREDIT, step, false)
     }
 
@@ -190,7 +223,7 @@ impl TagStream {
     }
 }
 
-impl Workload for TagStream {
+impl<B: Memory> Workload for TagStream<B> {
     fn messages(&self) -> usize {
         window(self.size)
     }
@@ -219,7 +252,8 @@ impl Workload for TagStream {
         for Window { slots, posted, credit, .. } in &mut self.windows {
             let is_unmet = posted.iter().flatten().all(|request| link.worker.cancel(request));
             ensure!(is_unmet, "a message came after the last step");
-            slots.iter_mut().chain([credit]).try_for_each(|slot| slot.reclaim(&mut link.worker))?;
+            slots.iter_mut().try_for_each(|slot| slot.finish(link))?;
+            credit.finish(link)?;
         }
         Ok(())
     }
@@ -254,7 +288,7 @@ impl Workload for ActiveCalls {
     }
 
     fn finish(&mut self, link: &mut Link, _: u64) -> Result<()> {
-        self.outgoing.reclaim(&mut link.worker)
+        self.outgoing.finish(link)
     }
 }
 
@@ -267,7 +301,7 @@ pub(super) struct ActiveStream {
 
 impl ActiveStream {
     pub(super) fn new(size: usize) -> Self {
-        let windows = [(); 2].map(|()| Slot::several(window(size), size));
+        let windows = [(); 2].map(|()| (0..window(size)).map(|_| Slot::new(size)).collect());
         Self { windows, incoming: vec![0xa5; size], reply: Slot::new(8) }
     }
 
@@ -302,7 +336,7 @@ impl Workload for ActiveStream {
             .iter_mut()
             .flatten()
             .chain([&mut self.reply])
-            .try_for_each(|slot| slot.reclaim(&mut link.worker))
+            .try_for_each(|slot| slot.finish(link))
     }
 }
 
