@@ -15,6 +15,7 @@
 //! | [`timer`] | a wheel that takes the time as an argument |
 //! | [`rcache`] | a cache of a device's memory registrations |
 //! | [`region`] | memory that peers may reach, and its keys |
+//! | [`trace`] | a fixed ring of typed events, and its dump |
 //! | [`datatype`] | messages that do not lie in one piece |
 //! | [`memory`] | where all of these get their memory |
 //!
@@ -48,6 +49,7 @@ pub mod region;
 pub mod ring;
 mod sync;
 pub mod timer;
+pub mod trace;
 pub mod transport;
 pub mod tray;
 mod view;

@@ -15,6 +15,7 @@ use super::{Config, Platform, Worker};
 use crate::Violation;
 use crate::memory::ChunkSource;
 use crate::timer::Wheel;
+use crate::trace::Event;
 use crate::transport::Link;
 use bellwire_hal::Clock;
 
@@ -183,7 +184,11 @@ impl<P: Platform> Worker<P> {
     fn grant(&mut self, link: Link, credit: Credit) {
         let Some(endpoint) = self.endpoints.at(link) else { return };
         match send_words(&mut self.transport, link, Frame::Credit(credit), []) {
-            Some(()) => endpoint.ledger.allowed = endpoint.ledger.allowed.plus(credit),
+            Some(()) => {
+                endpoint.ledger.allowed = endpoint.ledger.allowed.plus(credit);
+                let Credit { messages, bytes } = credit;
+                self.observer.note(&self.clock, Event::Granted { link, messages, bytes });
+            }
             None => endpoint.owes_credit = true,
         }
     }
@@ -225,6 +230,8 @@ impl<P: Platform> Worker<P> {
     pub(super) fn on_credit(&mut self, link: Link, credit: Credit) {
         if let Some(endpoint) = self.endpoints.at(link) {
             endpoint.credit = endpoint.credit.plus(credit);
+            let Credit { messages, bytes } = credit;
+            self.observer.note(&self.clock, Event::Credited { link, messages, bytes });
             self.resume(link);
         }
     }

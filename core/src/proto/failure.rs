@@ -7,6 +7,7 @@ use super::request::{Flags, State};
 use super::{EndpointId, Platform, Progress, Worker};
 use crate::Error;
 use crate::list::List;
+use crate::trace::Event;
 use crate::transport::{Link, Transport};
 
 impl<P: Platform> Worker<P> {
@@ -61,6 +62,7 @@ impl<P: Platform> Worker<P> {
             (false, Assembly::None, List::EMPTY);
         endpoint.holds_exposed = !self.transport.close(link);
         let (peer, held) = (endpoint.id, endpoint.ledger.held_messages);
+        self.observer.note(&self.clock, Event::Closed { link, cause: Some(cause) });
         self.credits.timers.cancel(link);
         self.end_traffic(link, cause);
         for queue in Queue::ALL {

@@ -5,6 +5,7 @@ use super::request::Flags;
 use super::wire::{Frame, Offer};
 use super::{Channel, EndpointId, Envelope, Platform, Worker};
 use crate::list::NIL;
+use crate::trace::Event;
 use crate::transport::{Header, Link, Transport};
 use crate::{Error, View, Violation};
 
@@ -43,6 +44,8 @@ impl<P: Platform> Worker<P> {
                     && let Some(room) = request.meet_whole(Envelope { peer, tag: word, len })
                 {
                     endpoint.ledger.allowed = left;
+                    self.observer.note(&self.clock, Event::arrived(link, word, len));
+                    self.observer.note(&self.clock, Event::Succeeded { request: index });
                     let (is_plain, next) = (request.flags.is_empty(), request.node.next());
                     posted.remove_before(&mut self.requests.table, next);
                     self.requests.pending = self.requests.pending.wrapping_sub(1);
@@ -55,6 +58,7 @@ impl<P: Platform> Worker<P> {
                 }
             } else if first == (Frame::Active { header_len: 0, id: 0 }).header()[0] {
                 endpoint.ledger.allowed = left;
+                self.observer.note(&self.clock, Event::arrived(link, word, len));
                 self.leave_in_place(peer, word as u16, [View::EMPTY, payload]);
                 return Some(false);
             }
@@ -98,6 +102,8 @@ impl<P: Platform> Worker<P> {
                     && request.flags == flags
                     && let Some(room) = request.meet_whole(Envelope { peer, tag, len })
                 {
+                    self.observer.note(&self.clock, Event::arrived(link, tag, len));
+                    self.observer.note(&self.clock, Event::Succeeded { request: next });
                     (allowed, next) = (left, request.node.next());
                     // SAFETY: a posted receive has a cursor for writing, and the payload fits.
                     unsafe { payload.copy_to_raw(room) };
@@ -144,24 +150,25 @@ impl<P: Platform> Worker<P> {
         let (link, mut is_low) = (peer.index(), false);
         match Frame::parse(header)? {
             Frame::Tag { channel, len, tag } => {
-                is_low = self.admit(link, len)?;
+                is_low = self.admit(link, (tag, len), len)?;
                 self.on_tag(channel, Envelope { peer, tag, len }, payload)?;
             }
             Frame::TagOffer { channel, len, tag } => {
-                is_low = self.admit(link, 0)?;
+                is_low = self.admit(link, (tag, len), 0)?;
                 self.on_tag_offer(channel, Envelope { peer, tag, len }, payload)?;
             }
             Frame::Active { header_len, id } => {
-                is_low = self.admit(link, payload.len())?;
+                is_low = self.admit(link, (id.into(), payload.len()), payload.len())?;
                 self.on_active(peer, id, header_len, payload)?;
             }
             Frame::ActiveOffer { len, id } => {
                 let (offer, header) = Offer::parse(payload)?;
-                is_low = self.admit(link, header.len())?;
+                let whole_len = len.saturating_add(header.len());
+                is_low = self.admit(link, (id.into(), whole_len), header.len())?;
                 self.on_active_offer(Envelope { peer, tag: id.into(), len }, offer, header)?;
             }
             Frame::Bytes { stream } => {
-                is_low = self.admit(link, payload.len())?;
+                is_low = self.admit(link, (stream.into(), payload.len()), payload.len())?;
                 self.on_bytes(peer, stream, payload)?;
             }
             Frame::Event { ticket } => {
@@ -187,7 +194,13 @@ impl<P: Platform> Worker<P> {
 
     /// Charges a new message, which cannot come in the middle of another.
     #[inline]
-    fn admit(&mut self, link: Link, len: usize) -> Result<bool, Violation> {
+    fn admit(
+        &mut self,
+        link: Link,
+        (tag, whole_len): (u64, usize),
+        len: usize,
+    ) -> Result<bool, Violation> {
+        self.observer.note(&self.clock, Event::arrived(link, tag, whole_len));
         let is_between = self.endpoints.at(link).is_some_and(|it| it.assembly == Assembly::None);
         if is_between { self.charge(link, len) } else { Err(Violation::Unsolicited) }
     }

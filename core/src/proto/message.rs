@@ -69,6 +69,13 @@ impl<S: ChunkSource> Pools<S> {
         }
     }
 
+    /// Each pool, after the size of its elements.
+    #[cfg(feature = "counters")]
+    pub(super) fn iter(&self) -> impl Iterator<Item = (usize, &Pool<S>)> {
+        let sizes = (0..CLASSES as u32).map(|class| SMALL_BYTES.wrapping_shl(class));
+        sizes.zip(self.0.iter()).filter_map(|(bytes, pool)| Some((bytes, pool.as_ref()?)))
+    }
+
     pub(super) fn outstanding(&self) -> usize {
         self.0.iter().flatten().fold(0, |sum, pool| sum.saturating_add(pool.outstanding()))
     }

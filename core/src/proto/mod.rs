@@ -49,6 +49,7 @@ mod handle;
 mod incoming;
 mod matching;
 mod message;
+mod observer;
 mod outgoing;
 mod remote;
 mod rendezvous;
@@ -64,6 +65,8 @@ pub use buffer::{RecvBuffer, SendBuffer};
 pub use config::Config;
 pub use handle::{EndpointId, MessageId, RequestId};
 pub use matching::{Channel, Filter};
+#[cfg(feature = "counters")]
+pub use observer::{EndpointCounters, PoolCounters, Totals, Waiting};
 pub use remote::{Fetched, Path, Remote, Signal};
 pub use request::{Completion, Envelope};
 pub use stream::Fill;
@@ -81,4 +84,13 @@ pub trait Platform {
     type Clock: bellwire_hal::Clock;
     /// How it reaches its peers.
     type Transport: Transport;
+
+    /// Runs inside a poll when the transport reports [`Event::Asked`](crate::transport::Event::Asked).
+    /// So a worker can be looked at whatever loop is polling it.
+    #[inline(always)]
+    fn inspect(_worker: &Worker<Self>)
+    where
+        Self: Sized,
+    {
+    }
 }

@@ -15,6 +15,7 @@ use super::wire::{Frame, MAX_NUMBER, Offer};
 use super::{Channel, EndpointId, Envelope, Platform, RequestId, SendBuffer, Worker};
 use crate::arbiter::Verdict;
 use crate::memory::ChunkSource;
+use crate::trace::Event;
 use crate::transport::{Gather, Header, Link, Transport};
 use crate::view::gathered_len;
 use crate::{Error, View};
@@ -142,6 +143,7 @@ impl<P: Platform> Worker<P> {
             && self.transport.send(peer.index(), header, payload).is_ok()
         {
             endpoint.credit = credit;
+            self.observer.note(&self.clock, Event::sent(peer.index(), header[1], len));
             return true;
         }
         false
@@ -164,6 +166,8 @@ impl<P: Platform> Worker<P> {
         {
             endpoint.credit.messages = messages;
             if self.transport.send_short(peer.index(), header, payload) {
+                let event = Event::sent(peer.index(), header[1], payload.len());
+                self.observer.note(&self.clock, event);
                 return true;
             }
             endpoint.credit.messages = messages.wrapping_add(1);
@@ -192,6 +196,7 @@ impl<P: Platform> Worker<P> {
         (request.cursor, request.channel) = (Cursor::reading(buffer), channel);
         (request.staged, request.detail) = (element, header.len() as u32);
         let id = request.id(index);
+        self.observer.note(&self.clock, Event::started(index, envelope));
         self.bind(peer.index(), index, state);
         self.run_in_order(Queue::Sends, peer.index(), index);
         // Only a completion can say how many bytes a stream took before it failed.
@@ -308,6 +313,9 @@ impl<P: Platform> Worker<P> {
             Some(State::Serving | State::Answering) => self.send_answer(link, index),
             _ => None,
         };
+        if sent.is_none() {
+            self.observer.note(&self.clock, Event::Stalled { link, request: index });
+        }
         sent.unwrap_or(Verdict::Deschedule)
     }
 
@@ -320,7 +328,7 @@ impl<P: Platform> Worker<P> {
     fn send_first_frame(&mut self, link: Link, index: u32) -> Option<Verdict> {
         let endpoint = self.endpoints.open(link)?;
         let request = self.requests.at(index)?;
-        let (len, header_len) = (request.len, request.header().len());
+        let (tag, len, header_len) = (request.tag, request.len, request.header().len());
         let whole_len = header_len.saturating_add(len);
         let most = endpoint.payload_bytes as usize;
         let is_eager = match request.state {
@@ -342,6 +350,7 @@ impl<P: Platform> Worker<P> {
             Ok(()) => self.endpoints.at(link)?.credit = credit,
             Err(cause) => return self.done(index, Err(cause)),
         }
+        self.observer.note(&self.clock, Event::sent(link, tag, whole_len));
         if is_eager { self.after_piece(link, index) } else { Some(Verdict::Done) }
     }
 

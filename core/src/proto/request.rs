@@ -14,6 +14,7 @@ use crate::array::Array;
 use crate::list::{List, NIL, Node};
 use crate::memory::{ChunkSource, OutOfMemory};
 use crate::mpool::Element;
+use crate::trace::Event;
 use crate::transport::Key;
 use crate::{Error, View};
 
@@ -427,6 +428,7 @@ impl<P: Platform> Worker<P> {
         request.result = result;
         request.phase = if result.is_ok() { Phase::Succeeded } else { Phase::Failed };
         let is_plain = request.flags.is_empty();
+        self.observer.note(&self.clock, Event::ended(index, result));
         self.requests.pending = self.requests.pending.wrapping_sub(1);
         if !is_plain {
             self.announce(index);

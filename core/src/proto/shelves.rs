@@ -4,6 +4,7 @@ use super::message::{Shelf, node};
 use super::wire::Offer;
 use super::{Envelope, MessageId, Platform, Worker};
 use crate::memory::OutOfMemory;
+use crate::trace::Event;
 use crate::transport::Gather;
 
 impl<P: Platform> Worker<P> {
@@ -22,6 +23,7 @@ impl<P: Platform> Worker<P> {
         if let Some(endpoint) = self.endpoints.find(envelope.peer) {
             endpoint.ledger.hold(message.stored_len());
         }
+        self.observer.note(&self.clock, Event::stored(envelope));
         match shelf {
             Shelf::Unexpected(channel) => {
                 self.mailboxes.of(channel).unexpected.push(&mut self.messages.table, index)

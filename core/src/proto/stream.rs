@@ -13,6 +13,7 @@ use super::{
     Channel, EndpointId, Envelope, Filter, Platform, RecvBuffer, RequestId, SendBuffer, Worker,
 };
 use crate::arbiter::Verdict;
+use crate::trace::Event;
 use crate::transport::Link;
 use crate::{Error, View};
 
@@ -227,6 +228,7 @@ impl<P: Platform> Worker<P> {
         send_frame(&mut self.transport, link, frame, [piece, View::EMPTY])?;
         request.sent(pools, piece.len());
         (endpoint.credit, request.len) = (credit, request.cursor.moved());
+        self.observer.note(&self.clock, Event::sent(link, request.tag, piece.len()));
         self.after_piece(link, index)
     }
 

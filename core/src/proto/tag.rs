@@ -9,6 +9,7 @@ use super::{
     Channel, EndpointId, Envelope, Filter, MessageId, Platform, RecvBuffer, RequestId, SendBuffer,
     Worker,
 };
+use crate::trace::Event;
 use crate::transport::Link;
 use crate::{Error, View, Violation};
 
@@ -167,6 +168,7 @@ impl<P: Platform> Worker<P> {
             (filter.channel, 0, Cursor::writing(buffer));
         flags.inspect(|&flags| request.flags = flags);
         let id = request.id(index);
+        self.observer.note(&self.clock, Event::posted(index, filter));
         self.mailboxes.of(filter.channel).posted.push(&mut self.requests.table, index);
         Ok(id)
     }

@@ -9,6 +9,7 @@ use super::credit::{Credits, TIMER_RESOLUTION_NS};
 use super::endpoint::{self, Endpoint, Endpoints};
 use super::matching::Mailboxes;
 use super::message::Messages;
+use super::observer::Observer;
 use super::outgoing::{QUOTA, Queue};
 use super::remote::Remotes;
 use super::request::{Requests, State};
@@ -18,7 +19,7 @@ use crate::arbiter::Arbiter;
 use crate::list::List;
 use crate::timer::Wheel;
 use crate::transport::{Event, Glance, Limits, Link, MIN_PAYLOAD_BYTES, Transport};
-use crate::{Error, Refusal, View};
+use crate::{Error, Refusal, View, trace};
 
 /// How many polls share one reading of the clock while no timer is set.
 const POLLS_PER_TICK: u32 = 1024;
@@ -81,6 +82,7 @@ pub struct Worker<P: Platform> {
     /// Why the transport is of no more use, if it is not.
     pub(super) lost: Option<Error>,
     pub(super) stats: Stats,
+    pub(super) observer: Observer<P::Source>,
     pub(super) clock: P::Clock,
 }
 
@@ -105,6 +107,7 @@ impl<P: Platform> Worker<P> {
             actives: Actives::default(),
             messages: Messages::new(source.clone(), config.seed),
             credits: Credits::new(source.clone(), &config),
+            observer: Observer::new(&source),
             arbiter: Arbiter::new(source, QUOTA),
             failed: List::EMPTY,
             lost: None,
@@ -162,6 +165,7 @@ impl<P: Platform> Worker<P> {
         let reserved =
             reserved.and_then(|()| self.credits.timers.reserve(links)).map_err(Error::from);
         reserved
+            .and_then(|()| Ok(self.observer.reserve(link, self.endpoints.table.at(link))?))
             .and_then(|()| self.endpoints.occupy(link))
             .inspect_err(|_| _ = self.transport.close(link))
     }
@@ -212,6 +216,7 @@ impl<P: Platform> Worker<P> {
                 self.on_frame(link, header, payload);
             }
             Some(Event::Worked) => {}
+            Some(Event::Asked) => P::inspect(self),
             Some(Event::Opened(link, limits)) => self.on_opened(link, limits),
             Some(Event::Room(link)) => self.on_room(link),
             Some(Event::Got(index, result)) => self.on_got(index, result),
@@ -269,6 +274,7 @@ impl<P: Platform> Worker<P> {
         (endpoint.state, endpoint.holds_frames) = (endpoint::State::Open, limits.holds_frames);
         endpoint.payload_bytes = limits.payload_bytes.min(MAX_EAGER_BYTES as u32);
         endpoint.short_bytes = endpoint.payload_bytes.min(threshold);
+        self.observer.note(&self.clock, trace::Event::Opened { link });
         self.on_room(link);
     }
 

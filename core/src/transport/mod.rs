@@ -122,6 +122,8 @@ pub enum Event<'a> {
     Lost(Error),
     /// Work was done that needs no report.
     Worked,
+    /// Somebody wants a look at the worker, which calls its platform's `inspect`.
+    Asked,
 }
 
 /// A way of moving bytes between workers. One thread uses it at a time.
