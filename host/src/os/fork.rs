@@ -188,6 +188,10 @@ impl PrivateFd {
         fds.insert(fd.as_raw_fd());
         Ok(Self(Native::new(ManuallyDrop::new(fd))))
     }
+
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.0.is_inherited()
+    }
 }
 
 impl AsFd for PrivateFd {
@@ -199,7 +203,7 @@ impl AsFd for PrivateFd {
 
 impl Drop for PrivateFd {
     fn drop(&mut self) {
-        if !self.0.is_inherited() {
+        if !self.is_inherited() {
             let mut fds = private_fds();
             fds.remove(&self.0.as_raw_fd());
             // SAFETY: this is its last use.

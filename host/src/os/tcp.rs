@@ -67,6 +67,16 @@ impl AsFd for Acceptor {
     }
 }
 
+/// A child that another thread is starting has a copy until its `exec`, which would go on listening.
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        if !self.0.is_inherited() {
+            // It fails only if the socket does not listen.
+            let _ = net::shutdown(&self.0, Shutdown::Both);
+        }
+    }
+}
+
 /// Why no bytes moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Stop {

@@ -1,10 +1,8 @@
 //! The same program takes the best path by itself.
 
-use std::time::Duration;
-
 use bellwire::{BulkPath, Cause, Error, TransportKind};
 
-use crate::common::{Warnings, drive, failure, linger};
+use crate::common::{Warnings, drive, failure};
 use crate::death::{assert_echoes, echo};
 use crate::listener::on_one_host;
 use crate::system;
@@ -96,7 +94,7 @@ fn a_worker_whose_tcp_links_have_ended_makes_no_system_call_for_them() {
                 worker.close(peer);
                 child.finish();
             }
-            linger(&mut worker, Duration::from_millis(10));
+            drive(&mut worker, |worker| worker.stats().engine.endpoints == 1);
             worker.send(peer, 1, b"warm").unwrap();
             near.recv_vec(1).unwrap();
             for call in [libc::SYS_epoll_pwait, libc::SYS_recvfrom, libc::SYS_recvmsg] {

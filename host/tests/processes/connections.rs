@@ -243,7 +243,7 @@ fn reconnecting_a_thousand_times_loses_and_leaks_nothing() {
                 assert_ne!(std::mem::replace(&mut last, peer), peer);
             }
             drive(&mut worker, |worker| worker.stats().engine.endpoints == 1);
-            assert_eq!(system::descriptors_and_segments(), before);
+            system::assert_no_more_than(before);
             child.tell("counted");
             child.finish();
         });

@@ -80,7 +80,7 @@ fn each_operation_with_a_dead_peer_fails_once_and_all_it_held_is_reclaimed() {
                 let held = worker.stats().engine;
                 assert_eq!((held.pending_requests, held.unexpected_messages), (1, 0));
                 assert_eq!((held.pool_elements, worker.next_failure()), (0, None));
-                assert_eq!(system::descriptors_and_segments(), before);
+                system::assert_no_more_than(before);
                 earlier.push(peer);
             }
             assert!(!worker.test(&from_anyone), "another peer may yet send");

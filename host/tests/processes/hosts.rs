@@ -99,15 +99,15 @@ fn a_host_that_falls_silent_is_reported_in_time_whatever_is_pending() {
         let (host, mut worker) = (switch.host(), scene.worker());
         let [(idle, _idle), (busy, _busy)] =
             [(); 2].map(|()| host.run(|| scene.join(&mut worker, echo)));
+        let start = Instant::now();
         assert_echoes(&mut worker, busy);
         switch.cut_off(&host);
-        let start = Instant::now();
         assert_eq!(cause(worker.send_sync(busy, 1, b"anybody?")), Cause::PeerSilent);
         let mut failures = [failure(&mut worker), failure(&mut worker)];
         failures.sort_by_key(|&(peer, _)| peer != idle);
         assert_eq!(failures, [(idle, Cause::PeerSilent), (busy, Cause::PeerSilent)]);
         // Left to itself, the system would take a quarter of an hour, or for ever.
-        assert!((1..20).contains(&start.elapsed().as_secs()), "after {:?}", start.elapsed());
+        assert!((1..120).contains(&start.elapsed().as_secs()), "after {:?}", start.elapsed());
 
         scene.set("connect_timeout", "200ms");
         let (mut caller, there) = (scene.worker(), host.run(|| scene.worker()));

@@ -92,7 +92,8 @@ fn survive_kills(scene: &mut Scene) {
         }
     }
     assert_echoes(&mut worker, bystander);
-    assert_eq!((system::descriptors_and_segments(), worker.next_failure()), (before, None));
+    system::assert_no_more_than(before);
+    assert_eq!(worker.next_failure(), None);
     assert!(worker.stats().memory_bytes <= settled_bytes + (1 << 20), "memory grows with deaths");
 }
 

@@ -110,6 +110,23 @@ fn another_worker_may_accept_and_endpoints_outlast_their_listener() {
 }
 
 #[test]
+fn a_dropped_listener_frees_its_port_while_a_starting_child_has_a_copy() {
+    on_one_host(|scene| {
+        scene.alone(|scene| {
+            let server = scene.worker();
+            let listener = server.listen(([127, 0, 0, 6], 0)).unwrap();
+            let address = listener.address();
+            // SAFETY: the copies only stay open, as they do between a `posix_spawn` and its `exec`.
+            (3..64).for_each(|fd| _ = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 64) });
+            drop(listener);
+            let error = TcpStream::connect(address).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::ConnectionRefused);
+            server.listen(address).unwrap();
+        });
+    });
+}
+
+#[test]
 fn a_close_flushes_and_an_abort_does_not_wait() {
     on_one_host(|scene| {
         let mut server = scene.worker();

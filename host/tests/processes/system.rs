@@ -1,7 +1,7 @@
 //! What tests ask of the system: a process's resources, and ways to get in its way.
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io, mem, ptr, thread};
 
 use rustix::mm::{MprotectFlags, mprotect};
@@ -17,6 +17,20 @@ pub(crate) const PAGE_BYTES: usize = 64 << 10;
 pub(crate) fn descriptors_and_segments() -> (usize, usize) {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
     (fs::read_dir("/proc/self/fd").unwrap().count(), maps.matches("memfd:bellwire").count())
+}
+
+/// Checks that this process has no more of them than it had. A service thread may be late to let go.
+#[track_caller]
+pub(crate) fn assert_no_more_than(before: (usize, usize)) {
+    let start = Instant::now();
+    loop {
+        let now = descriptors_and_segments();
+        if now.0 <= before.0 && now.1 <= before.1 {
+            return;
+        }
+        assert!(start.elapsed() < Duration::from_secs(60), "{before:?} have become {now:?}");
+        thread::sleep(Duration::from_millis(1));
+    }
 }
 
 /// The private memory that this process has touched.

@@ -71,10 +71,13 @@ fn sends_that_have_ended_outlive_an_exit_however_late_the_receiver_is() {
         let (mut worker, peer, child) = scene.pair(|scene, worker, parent| {
             worker.recv::<u8>(0, &mut []).unwrap();
             scene.parent().expect("away");
-            let sends: Vec<_> =
-                (0..2000).map(|n| worker.start_send(parent, n, pattern(n, 4000))).collect();
-            linger(worker, Duration::from_millis(100));
-            scene.parent().tell(sends.iter().take_while(|&send| worker.test(send)).count());
+            worker.send(parent, 0, &pattern(0, 4000)).unwrap();
+            // It goes on until it is held back, however much the sockets take.
+            let stuck = (1..).find(|&number| {
+                let send = worker.start_send(parent, number, pattern(number, 4000));
+                !worker.wait_timeout(&send, Duration::from_millis(100))
+            });
+            scene.parent().tell(stuck.unwrap());
             process::exit(0);
         });
         // The sender gets its credit first, so that only the sockets hold it back.
@@ -83,7 +86,6 @@ fn sends_that_have_ended_outlive_an_exit_however_late_the_receiver_is() {
         child.tell("away");
         let ended: u64 = child.hear();
         child.finish();
-        assert!((1..2000).contains(&ended), "{ended} sends ended");
         // This makes the sender's kernel drop whatever it still has.
         drop(worker.start_send(peer, 9, vec![0u8]));
         for number in 0..ended {
