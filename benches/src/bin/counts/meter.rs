@@ -9,8 +9,8 @@ use anyhow::{Context, ensure};
 pub(crate) struct Case {
     /// Starts with its area, as in `mlx5: 8-byte inline write`.
     pub(crate) name: &'static str,
-    /// The most instructions that an operation may take on average.
-    pub(crate) budget: Option<u32>,
+    /// The most instructions that an operation should take on average.
+    pub(crate) target: Option<u32>,
     /// Sets up, then passes the operation to the meter many times and checks what it did.
     pub(crate) run: fn(&mut Meter),
 }

@@ -15,12 +15,12 @@ use rig::{QPN, RECEIVED, REMOTE, Rig, SENT, cqe, sge};
 use crate::meter::{Case, Meter};
 
 pub(crate) const CASES: &[Case] = &[
-    Case { name: "mlx5: write, 1 per doorbell", budget: Some(60), run: write },
-    Case { name: "mlx5: write, 16 per doorbell", budget: None, run: write_batch },
-    Case { name: "mlx5: completion, 1 per poll", budget: Some(40), run: completion },
-    Case { name: "mlx5: empty poll", budget: None, run: empty_poll },
-    Case { name: "mlx5: write, shared send queue", budget: None, run: shared_write },
-    Case { name: "mlx5: receive and repost, SRQ", budget: None, run: shared_receive },
+    Case { name: "mlx5: write, 1 per doorbell", target: Some(60), run: write },
+    Case { name: "mlx5: write, 16 per doorbell", target: None, run: write_batch },
+    Case { name: "mlx5: completion, 1 per poll", target: Some(40), run: completion },
+    Case { name: "mlx5: empty poll", target: None, run: empty_poll },
+    Case { name: "mlx5: write, shared send queue", target: None, run: shared_write },
+    Case { name: "mlx5: receive and repost, SRQ", target: None, run: shared_receive },
 ];
 
 const ROUNDS: u16 = 16_000;

@@ -20,12 +20,12 @@ use crate::meter::{Case, Meter};
 pub(crate) const CASES: &[Case] = &[
     Case {
         name: "mlx5: 8-byte tagged send, RC",
-        budget: Some(150),
+        target: Some(150),
         run: |meter| send(meter, false),
     },
-    Case { name: "mlx5: 8-byte tagged send, DC", budget: None, run: |meter| send(meter, true) },
-    Case { name: "mlx5: poll that matches an 8-byte message", budget: None, run: receive },
-    Case { name: "mlx5: idle poll of a worker", budget: None, run: idle },
+    Case { name: "mlx5: 8-byte tagged send, DC", target: None, run: |meter| send(meter, true) },
+    Case { name: "mlx5: poll that matches an 8-byte message", target: None, run: receive },
+    Case { name: "mlx5: idle poll of a worker", target: None, run: idle },
 ];
 
 const ROUNDS: u64 = 4000;

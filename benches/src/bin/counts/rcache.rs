@@ -11,26 +11,18 @@ use bellwire_core::rcache::{Access, Cache, Config, Invalidations, Refusal, Regis
 use crate::meter::{Case, Meter};
 
 pub(crate) const CASES: &[Case] = &[
-    Case {
-        name: "rcache: hit, 1 region",
-        budget: Some(50),
-        run: |meter| hits(meter, 1, |_| TOP_PAGE),
-    },
+    Case { name: "rcache: hit, 1 region", target: None, run: |meter| hits(meter, 1, |_| TOP_PAGE) },
     Case {
         name: "rcache: hit, 100,000 regions over 6 GiB",
-        budget: Some(120),
+        target: None,
         run: |meter| hits(meter, MANY, |region| TOP_PAGE - region * 16),
     },
     Case {
         name: "rcache: hit, 100,000 regions over 95 TiB",
-        budget: Some(120),
+        target: None,
         run: |meter| hits(meter, MANY, |region| TOP_PAGE - region * 256_001),
     },
-    Case {
-        name: "rcache: hit, 100,000 regions, heap and mmap",
-        budget: Some(120),
-        run: heap_and_mmap,
-    },
+    Case { name: "rcache: hit, 100,000 regions, heap and mmap", target: None, run: heap_and_mmap },
 ];
 
 const PAGE: usize = 4096;

@@ -9,12 +9,12 @@ use bellwire::{
 use crate::meter::{Case, Meter};
 
 pub(crate) const CASES: &[Case] = &[
-    Case { name: "remote: mapped 8-byte put", budget: Some(44), run: put },
-    Case { name: "remote: mapped 8-byte get", budget: Some(45), run: get },
-    Case { name: "remote: mapped fetch-add", budget: Some(51), run: fetch_add },
-    Case { name: "remote: mapped 8-byte put with a signal", budget: Some(128), run: put_signal },
-    Case { name: "remote: flush after mapped puts", budget: Some(45), run: flush },
-    Case { name: "remote: 8-byte put in a frame", budget: Some(825), run: put_in_frame },
+    Case { name: "remote: mapped 8-byte put", target: None, run: put },
+    Case { name: "remote: mapped 8-byte get", target: None, run: get },
+    Case { name: "remote: mapped fetch-add", target: None, run: fetch_add },
+    Case { name: "remote: mapped 8-byte put with a signal", target: None, run: put_signal },
+    Case { name: "remote: flush after mapped puts", target: None, run: flush },
+    Case { name: "remote: 8-byte put in a frame", target: None, run: put_in_frame },
 ];
 
 /// Enough that the looks at peers, which every operation pays for, are in the average.

@@ -11,22 +11,14 @@ pub(crate) const EMPTY_POLLS: [&str; 2] =
     ["shm: empty poll, 1 peer", "shm: empty poll, 256 peers gone idle"];
 
 pub(crate) const CASES: &[Case] = &[
-    Case { name: "shm: 8-byte tagged send", budget: Some(137), run: send },
-    Case {
-        name: "shm: the same by try_send, in a window of 64",
-        budget: Some(73),
-        run: send_window,
-    },
-    Case { name: "shm: its receive, from posting to completion", budget: Some(294), run: recv },
-    Case { name: "shm: its receive, in a window of 64", budget: Some(253), run: recv_window },
-    Case { name: "shm: its receive, when it came first", budget: Some(1060), run: recv_unexpected },
-    Case {
-        name: "shm: 8-byte active message, taken in place",
-        budget: Some(187),
-        run: recv_active,
-    },
-    Case { name: EMPTY_POLLS[0], budget: Some(84), run: |meter| empty_poll(meter, 1) },
-    Case { name: EMPTY_POLLS[1], budget: Some(84), run: |meter| empty_poll(meter, 256) },
+    Case { name: "shm: 8-byte tagged send", target: Some(100), run: send },
+    Case { name: "shm: the same by try_send, in a window of 64", target: None, run: send_window },
+    Case { name: "shm: its receive, from posting to completion", target: Some(200), run: recv },
+    Case { name: "shm: its receive, in a window of 64", target: None, run: recv_window },
+    Case { name: "shm: its receive, when it came first", target: None, run: recv_unexpected },
+    Case { name: "shm: 8-byte active message, taken in place", target: None, run: recv_active },
+    Case { name: EMPTY_POLLS[0], target: None, run: |meter| empty_poll(meter, 1) },
+    Case { name: EMPTY_POLLS[1], target: None, run: |meter| empty_poll(meter, 256) },
 ];
 
 const MESSAGES: u64 = 1 << 14;

@@ -1,1 +1,0 @@
-//! Helpers shared by the benchmarks in `src/bin`.
