@@ -138,7 +138,9 @@ impl Pair {
         loop {
             let left = duration.saturating_sub(start.elapsed());
             // Half of what is left, so that a change of pace cannot make the phase much too long.
-            let wanted = (left.as_nanos() as f64 / 2.0 / step_ns) as u64 + 1;
+            let wanted = (left.as_nanos() as f64 / 2.0 / step_ns) as u64;
+            // A stream's first steps wait for nothing, so they say little about the pace.
+            let wanted = wanted.min(2 * self.step) + 1;
             let is_over = self.step > first && left < duration / 16 + Duration::from_nanos(1);
             let steps @ 1.. = self.agree([if is_over { 0 } else { wanted }, 0])?[0] else {
                 break;
