@@ -25,17 +25,11 @@ pub(crate) struct Options {
     #[arg(long)]
     keep_going: bool,
     /// How long ranks have between a signal that asks them to end and SIGKILL
-    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = crate::seconds)]
     grace: Duration,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.trim().trim_end_matches('s').parse().ok();
-    let seconds = seconds.filter(|seconds| (0.0..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds, from 0 to 86400")
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
