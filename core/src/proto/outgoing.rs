@@ -135,7 +135,7 @@ impl<P: Platform> Worker<P> {
         header: Header,
         payload: Gather<'_>,
     ) -> bool {
-        let len = gathered_len(payload);
+        let (tag, len) = (header[1], gathered_len(payload));
         if let Some(endpoint) = self.endpoints.find(peer)
             && endpoint.is_clear
             && len <= limit(endpoint) as usize
@@ -143,7 +143,7 @@ impl<P: Platform> Worker<P> {
             && self.transport.send(peer.index(), header, payload).is_ok()
         {
             endpoint.credit = credit;
-            self.observer.note(&self.clock, Event::sent(peer.index(), header[1], len));
+            self.observer.note(&self.clock, Event::sent(peer.index(), tag, len));
             return true;
         }
         false

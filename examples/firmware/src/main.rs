@@ -12,6 +12,8 @@ mod board;
 mod node;
 mod pair;
 mod stack;
+#[cfg(feature = "trace")]
+mod trace;
 
 use bellwire_core::proto::Worker;
 use bellwire_core::rcache::Invalidations;
@@ -41,6 +43,8 @@ fn run_workers() -> ! {
         pair = Some(Pair::new([MEMORY[0].start(1), MEMORY[1].start(2)]));
     });
     let pair = pair.as_mut().unwrap();
+    #[cfg(feature = "trace")]
+    trace::start(pair.nodes[0].worker);
     let mut connecting = stack::peak_bytes(&mut || pair.connect());
     let messaging = stack::peak_bytes(&mut || pair.exchange_all_sizes());
     assert_eq!(FABRIC.take_rejection(), None);
@@ -69,5 +73,7 @@ fn run_workers() -> ! {
     let arena = MEMORY[0].arena.used_bytes().max(MEMORY[1].arena.used_bytes());
     println!("memory of one worker: {state} state, {arena} arena, {DMA_BYTES} rings and frames");
     println!("peak stack: {messaging} messaging, {connecting} connecting, {starting} starting");
+    #[cfg(feature = "trace")]
+    trace::save(pair.nodes[0].worker);
     process::exit(0)
 }

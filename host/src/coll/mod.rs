@@ -1,8 +1,7 @@
 //! Collectives: what their calls take, and how to add algorithms.
 //!
 //! The calls themselves are methods of [`Worker`](crate::Worker), on a [`Group`].
-//!
-#![doc = include_str!("../../../docs/collectives.md")]
+//! `docs/collectives.md` is their manual.
 
 mod buffers;
 mod calls;
@@ -32,3 +31,7 @@ pub mod op {
         Xor,
     };
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/collectives.md")]
+struct Manual;
