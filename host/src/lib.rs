@@ -112,7 +112,11 @@ pub use shared::{ActiveMessage, Ending, SharedWorker, WorkerGuard};
 pub use sleep::Waker;
 pub use stream::{StreamRecv, StreamSend};
 pub use tag::Claimed;
+pub use worker::Worker;
+
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
-pub use tcp::fuzz;
-pub use worker::Worker;
+pub mod fuzz {
+    pub use crate::launch::fuzz::*;
+    pub use crate::tcp::fuzz::*;
+}

@@ -1,5 +1,7 @@
 //! Finds a job's other processes through the launcher that started them.
 
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzz;
 mod mapping;
 mod pmi;
 mod pmix;

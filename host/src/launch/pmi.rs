@@ -2,6 +2,7 @@
 //!
 //! A rank inherits a socket. It sends a line of `name=value` words, and gets one back.
 
+use std::fmt::Debug;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 
@@ -12,6 +13,8 @@ use crate::{Error, Result, os};
 const PART_BYTES: usize = 500;
 /// Ends each part of a value but the last.
 const MORE: &str = "+";
+/// An address has at most 65,535 bytes, and two digits for each.
+const MAX_PARTS: usize = (1 << 17) / PART_BYTES + 1;
 const MAX_REPLY_BYTES: u64 = 1 << 16;
 
 pub(super) fn join() -> Result<Job> {
@@ -22,8 +25,8 @@ pub(super) fn join() -> Result<Job> {
 }
 
 #[derive(Debug)]
-pub(super) struct Client {
-    socket: BufReader<UnixStream>,
+pub(super) struct Client<S = UnixStream> {
+    socket: BufReader<S>,
     rank: u32,
     size: u32,
     /// The name of the job's keys and values.
@@ -52,8 +55,8 @@ impl Reply {
     }
 }
 
-impl Client {
-    pub(super) fn greet(socket: UnixStream, rank: u32, size: u32) -> Result<Self> {
+impl<S: Read + Write> Client<S> {
+    pub(super) fn greet(socket: S, rank: u32, size: u32) -> Result<Self> {
         let mut client = Self { socket: BufReader::new(socket), rank, size, space: String::new() };
         let reply = client.ask("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         reply.accepted("speak PMI 1.1")?;
@@ -83,7 +86,7 @@ fn key(rank: u32, part: usize) -> String {
     format!("bellwire-{rank}-{part}")
 }
 
-impl Launcher for Client {
+impl<S: Read + Write + Debug + Send> Launcher for Client<S> {
     fn put(&mut self, mut value: &str) -> Result<()> {
         let mut part = 0;
         while !value.is_empty() {
@@ -102,12 +105,12 @@ impl Launcher for Client {
 
     fn get(&mut self, rank: u32) -> Result<String> {
         let (mut value, action) = (String::new(), format!("find the address of rank {rank}"));
-        for part in 0.. {
+        for part in 0..MAX_PARTS {
             value += self.look_up(&key(rank, part))?.accepted(&action)?.field("value")?;
-            let Some(front) = value.strip_suffix(MORE) else { break };
+            let Some(front) = value.strip_suffix(MORE) else { return Ok(value) };
             value.truncate(front.len());
         }
-        Ok(value)
+        Err(failure(format_args!("cannot {action}: it has no end")))
     }
 
     fn nodes(&mut self) -> Result<Option<Vec<u32>>> {

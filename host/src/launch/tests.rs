@@ -71,6 +71,12 @@ fn a_launcher_that_refuses_or_goes_is_an_error() {
 }
 
 #[test]
+fn a_value_without_end_is_an_error() {
+    let error = served(|_| Some("get_result rc=0 value=00+".into())).get(1).unwrap_err();
+    assert!(error.to_string().ends_with("rank 1: it has no end"), "{error}");
+}
+
+#[test]
 fn a_launcher_need_not_say_where_ranks_are() {
     let client = served(|_| Some("get_result rc=-1 msg=key_not_found value=unknown".into()));
     let mut job = Job::new(0, 2, client).unwrap();

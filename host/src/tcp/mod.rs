@@ -10,7 +10,7 @@ mod desk;
 mod dial;
 mod exchange;
 #[cfg(feature = "fuzzing")]
-pub mod fuzz;
+pub(crate) mod fuzz;
 mod handshake;
 mod inbound;
 mod linger;
