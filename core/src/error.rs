@@ -114,6 +114,9 @@ pub enum Misuse {
     /// See the message.
     #[error("there must be one range for each rank, inside the buffer")]
     Ranges,
+    /// Ranges that are only read may.
+    #[error("ranges that are received into overlap")]
+    Overlap,
     /// See the message.
     #[error("the collective needs a reduction")]
     NoReduction,

@@ -32,10 +32,29 @@ pub enum Kind {
     Exscan,
 }
 
+bitflags::bitflags! {
+    /// The arguments of a [`Call`] that a kind has a use for.
+    #[derive(Clone, Copy)]
+    pub(super) struct Needs: u8 {
+        const ROOT = 1;
+        const RANGES = 2;
+        const REDUCTION = 4;
+    }
+}
+
 impl Kind {
-    pub(super) fn has_root(self) -> bool {
+    pub(super) fn needs(self, argument: Needs) -> bool {
         use Kind::*;
-        matches!(self, Broadcast | Gather | Gatherv | Scatter | Scatterv | Reduce)
+        let needs = match self {
+            Barrier | Allgather | Alltoall => Needs::empty(),
+            Broadcast | Gather | Scatter => Needs::ROOT,
+            Gatherv | Scatterv => Needs::ROOT | Needs::RANGES,
+            Allgatherv | Alltoallv => Needs::RANGES,
+            Reduce => Needs::ROOT | Needs::REDUCTION,
+            Allreduce | ReduceScatter | Scan | Exscan => Needs::REDUCTION,
+            ReduceScatterv => Needs::RANGES | Needs::REDUCTION,
+        };
+        needs.contains(argument)
     }
 }
 
@@ -68,7 +87,7 @@ pub struct Call<'a> {
     pub reduction: Option<Reduction>,
     /// The items of the input that go to each rank.
     pub input_ranges: &'a [Range<usize>],
-    /// The items of the output that come from each rank.
+    /// The items of the output that come from each rank. They must not overlap.
     pub output_ranges: &'a [Range<usize>],
 }
 
@@ -92,7 +111,7 @@ impl Call<'_> {
 
     #[inline]
     pub(super) fn commutes(&self) -> bool {
-        self.reduction.is_some_and(|it| it.commutes)
+        self.reduction.is_some_and(|it| it.commutes != 0)
     }
 }
 
@@ -135,12 +154,11 @@ impl<'a> Task<'a> {
         input_len: Option<usize>,
         output_len: usize,
     ) -> Result<Self, Misuse> {
-        use Kind::*;
         let (kind, output) = (call.kind, Span::all_of(Place::Output, output_len));
         let mut task = Self {
             kind,
             group,
-            root: if kind.has_root() { call.root } else { Root::Local(0) },
+            root: if kind.needs(Needs::ROOT) { call.root } else { Root::Local(0) },
             input: input_len.map_or(output, |len| Span::all_of(Place::Input, len)),
             output,
             inputs: Parts::default(),
@@ -149,9 +167,7 @@ impl<'a> Task<'a> {
             commutes: call.commutes(),
         };
         group.position_of(task.root).ok_or(Misuse::Rank)?;
-        let reduces =
-            matches!(kind, Reduce | Allreduce | ReduceScatter | ReduceScatterv | Scan | Exscan);
-        require(!reduces || call.reduction.is_some(), Misuse::NoReduction)?;
+        require(!kind.needs(Needs::REDUCTION) || call.reduction.is_some(), Misuse::NoReduction)?;
         let is_whole = |span: Span| span.len.checked_rem(task.item_bytes) == Some(0);
         require(is_whole(task.input) && is_whole(output), Misuse::Length)?;
         task.divide_buffers(call, input_len.is_none())?;
@@ -171,7 +187,7 @@ impl<'a> Task<'a> {
         // The two ends of what this rank gives itself.
         let (from, to) = match self.kind {
             Barrier | Broadcast => return Ok(()),
-            Gather | Gatherv | Scatter | Scatterv | Reduce if !self.is_root() => return Ok(()),
+            kind if kind.needs(Needs::ROOT) && !self.is_root() => return Ok(()),
             Scan | Exscan if is_inter => return Err(Misuse::BetweenGroups),
             Allgather | Allgatherv | Alltoall | Alltoallv if is_inter && is_in_place => {
                 return Err(Misuse::BetweenGroups);
@@ -219,9 +235,8 @@ impl<'a> Task<'a> {
         ranges: &'a [Range<usize>],
         ranks: u32,
     ) -> Result<Parts<'a>, Misuse> {
-        use Kind::*;
         let items = whole.len.checked_div(self.item_bytes).unwrap_or(0);
-        if matches!(self.kind, Gatherv | Scatterv | Allgatherv | Alltoallv | ReduceScatterv) {
+        if self.kind.needs(Needs::RANGES) {
             let fits = |range: &Range<usize>| range.start <= range.end && range.end <= items;
             require(ranges.len() == ranks as usize && ranges.iter().all(fits), Misuse::Ranges)?;
             return Ok(Parts::listed(whole, ranges, self.item_bytes));

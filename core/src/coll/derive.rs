@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::algorithms::{allgather, doubling};
 use super::call::Task;
 use super::op::{BitOr, Reduction};
+use super::sort::sort;
 use super::tag::CONTEXTS;
 use super::team::mix;
 use super::{Call, Collectives, Failure, GroupId, Kind, Parts};
@@ -86,23 +87,6 @@ struct Choice {
     position: u32,
 }
 
-/// Shell's sort, since the library's can panic.
-fn sort(choices: &mut [Choice]) {
-    let mut gap = choices.len();
-    while gap > 1 {
-        gap = (gap / 3) | 1;
-        for mut place in gap..choices.len() {
-            while let Some(earlier) = place.checked_sub(gap)
-                && let Some([low, .., high]) = choices.get_mut(earlier..=place)
-                && low > high
-            {
-                core::mem::swap(low, high);
-                place = earlier;
-            }
-        }
-    }
-}
-
 type Mask = [u8; CONTEXTS / 8];
 
 /// The contexts that this worker's groups have.
@@ -158,11 +142,21 @@ impl<S: ChunkSource> Collectives<S> {
         if self.contexts.is_offered {
             return Err(Misuse::TooManyGroups.into());
         }
-        let (index, request) = (self.running, self.enlist(worker, parent)?.request);
+        let (index, request) = (self.running, self.enlist(worker, &mut connect, parent)?);
         self.contexts.is_offered = true;
-        let planned = self.plan_deriving(index, derivation);
+        let planned = self.reserve_group(parent).and(self.plan_deriving(index, derivation));
         self.launch(worker, &mut connect, index, planned);
         Ok(request)
+    }
+
+    /// Takes the new group's memory first. A lack of it at the end would leave the others with a group
+    /// in which they wait for us.
+    fn reserve_group(&mut self, parent: GroupId) -> Result<(), Error> {
+        let mut group = self.take_vacant()?;
+        let made = self.group(parent).and_then(|parent| Ok(group.make_room(parent.members)?));
+        let index = *self.reserved.insert(group.id.index);
+        *self.groups.at_mut(index).ok_or(Error::OutOfMemory)? = Some(group);
+        made
     }
 
     fn plan_deriving(&mut self, index: u32, derivation: Derivation) -> Result<(), Error> {
@@ -196,10 +190,11 @@ impl<S: ChunkSource> Collectives<S> {
     #[cold]
     pub(super) fn finish_deriving(&mut self, index: u32) -> (u64, Result<(), Error>) {
         self.contexts.is_offered = false;
+        let reserved = self.reserved.take();
         let Some(Some(operation)) = self.operations.at(index) else { return (NO_GROUP, Ok(())) };
         let Some(Some(parent)) = self.groups.at(operation.group) else { return (NO_GROUP, Ok(())) };
         let ours = parent.shape().blame(parent.position, Error::OutOfMemory);
-        match parent.failure.map_or_else(|| Ok(self.build(index)), Err) {
+        match parent.failure.map_or_else(|| Ok(self.build(index, reserved)), Err) {
             Ok(Ok(None)) => (NO_GROUP, Ok(())),
             Ok(Ok(Some(id))) => ((u64::from(id.generation) << 32) | u64::from(id.index), Ok(())),
             Ok(Err(cause)) => Failure { cause, ..ours }.to_ending(),
@@ -208,8 +203,9 @@ impl<S: ChunkSource> Collectives<S> {
     }
 
     /// Makes our new group from what a derivation has gathered.
-    fn build(&mut self, index: u32) -> Result<Option<GroupId>, Error> {
-        let mut group = self.take_vacant()?;
+    fn build(&mut self, index: u32, reserved: Option<u32>) -> Result<Option<GroupId>, Error> {
+        let group = reserved.and_then(|it| self.groups.at_mut(it)?.take());
+        let mut group = group.ok_or(Error::OutOfMemory)?;
         let mut list = || {
             let operation = self.operations.at_mut(index)?.as_mut()?;
             let parent = self.groups.at(operation.group)?.as_ref()?;

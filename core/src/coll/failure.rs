@@ -12,11 +12,14 @@ use super::team::distances;
 use super::{Collectives, Connect, Event, GroupId, tag};
 use crate::Error;
 use crate::memory::ChunkSource;
-use crate::proto::{Completion, EndpointId, Platform, SendBuffer, Worker};
+use crate::proto::{Completion, EndpointId, Platform, RequestId, SendBuffer, Worker};
 
 /// In a group of up to this many, all are neighbours. In a larger one, those are that lie a power of
 /// two apart round the ring, so that it takes about 2 log n deaths to cut one off.
 const ALL_NEIGHBOURS: u32 = 64;
+/// How long collectives that have failed wait for our notices. One to a neighbour that does not poll
+/// may lack room or credit for ever.
+const NOTICE_PATIENCE_NS: u64 = 5_000_000_000;
 
 /// Why a collective failed, and its group with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -173,6 +176,27 @@ impl<S: ChunkSource> Collectives<S> {
             let around = distances(size).flat_map(|it| [everyone.after(it), everyone.before(it)]);
             around.filter(is_due).for_each(&mut tell);
         }
+        if !self.notices.get().is_empty() && self.set_notice_timer(worker).is_err() {
+            self.abandon_notices(worker);
+        }
+    }
+
+    fn set_notice_timer<P: Platform>(&mut self, worker: &mut Worker<P>) -> Result<(), Error> {
+        if self.notice_timer == RequestId::NONE {
+            self.notice_timer = worker.start_compound()?;
+        }
+        worker.set_timeout(self.notice_timer, NOTICE_PATIENCE_NS)
+    }
+
+    /// Stops waiting for the notices that are left. They still go when they can.
+    fn abandon_notices<P: Platform>(&mut self, worker: &mut Worker<P>) {
+        while let Some(&Some(request)) = self.notices.get().last() {
+            let _ = worker.detach(request);
+            self.notices.pop();
+        }
+        let timer = core::mem::replace(&mut self.notice_timer, RequestId::NONE);
+        worker.end_compound(timer, 0, Ok(()));
+        worker.take(timer);
     }
 
     /// Takes the ends of notices. Returns whether there were any.
@@ -184,12 +208,15 @@ impl<S: ChunkSource> Collectives<S> {
         {
             self.notices.pop();
         }
+        if self.notices.get().is_empty() || worker.interruption(self.notice_timer).is_some() {
+            self.abandon_notices(worker);
+        }
         self.notices.get().len() != before
     }
 
     /// Moves an operation of a failed group towards its end. Returns whether anything happened.
     ///
-    /// Unless it is interrupted it also waits for our notices, since its caller may exit next.
+    /// Unless it is interrupted it also waits a while for our notices, since its caller may exit next.
     #[cold]
     pub(super) fn wind_down<P: Platform>(&mut self, worker: &mut Worker<P>, index: u32) -> bool {
         let Some(Some(operation)) = self.operations.at_mut(index) else { return false };

@@ -52,7 +52,9 @@ impl<T: Default, S: ChunkSource> Roll<T, S> {
     }
 
     pub(super) fn push(&mut self, entry: T) -> Result<(), OutOfMemory> {
-        self.table.reserve(self.len.saturating_add(1).max(16))?;
+        if self.len == self.table.len() {
+            self.table.reserve(self.len.saturating_add(1).max(16))?;
+        }
         *self.table.get_mut(self.len).ok_or(OutOfMemory)? = entry;
         self.len = self.len.wrapping_add(1);
         Ok(())
@@ -113,6 +115,17 @@ impl<S: ChunkSource> Group<S> {
 
     pub(super) fn is_vacant(&self) -> bool {
         !self.is_held && self.running == 0
+    }
+
+    /// Makes room for any of these members, so that listing and surveying them cannot fail.
+    pub(super) fn make_room(&mut self, members: &[Member]) -> Result<(), OutOfMemory> {
+        let node = members.first().map(|first| first.node);
+        self.members.restart(members.len())?;
+        if members.iter().any(|member| Some(member.node) != node) {
+            self.mates.restart(members.len())?;
+            self.leaders.restart(members.len())?;
+        }
+        Ok(())
     }
 
     /// Checks the members that it has been given, and finds their nodes.

@@ -57,6 +57,7 @@ mod provider;
 mod route;
 mod run;
 mod schedule;
+mod sort;
 mod span;
 mod tag;
 mod team;
@@ -91,9 +92,12 @@ pub struct Collectives<S: ChunkSource> {
     /// Those that are running come first. The others keep their steps and their scratch memory.
     operations: Array<Option<Operation<S>>, S>,
     running: u32,
-    /// Sends of notices that have not ended.
+    /// Sends of notices that have not ended, and a request whose deadline ends the wait for them.
     notices: Roll<Option<RequestId>, S>,
+    notice_timer: RequestId,
     groups: Array<Option<Group<S>>, S>,
+    /// The vacant entry that a running derivation has made room in.
+    reserved: Option<u32>,
     contexts: Contexts,
     registry: Registry,
 }
@@ -105,7 +109,9 @@ impl<S: ChunkSource> Collectives<S> {
             operations: Array::new(source.clone()),
             running: 0,
             notices: Roll::new(source.clone()),
+            notice_timer: RequestId::NONE,
             groups: Array::new(source),
+            reserved: None,
             contexts: Contexts::default(),
             registry: Registry::default(),
         }
@@ -178,7 +184,8 @@ impl<S: ChunkSource> Collectives<S> {
 
     /// Takes an entry out of the table, for [`open`](Self::open) to put back.
     fn take_vacant(&mut self) -> Result<Group<S>, Error> {
-        let is_vacant = |entry: &Option<Group<S>>| entry.as_ref().is_none_or(Group::is_vacant);
+        let is_free = |it: &Group<S>| it.is_vacant() && Some(it.id.index) != self.reserved;
+        let is_vacant = |entry: &Option<Group<S>>| entry.as_ref().is_none_or(is_free);
         let taken = self.groups.iter().take_while(|entry| !is_vacant(entry));
         let index = taken.fold(0u32, |index, _| index.wrapping_add(1));
         self.groups.reserve((index as usize).saturating_add(1).max(4))?;

@@ -36,7 +36,8 @@ pub(super) type Combine = fn(&mut [u8], &[u8]);
 pub struct Reduction {
     pub(super) combine: Combine,
     pub(super) item_bytes: usize,
-    pub(super) commutes: bool,
+    /// 0 or 1. With a `bool`, a call's `None` would be stored as a byte and loaded as a word, which stalls.
+    pub(super) commutes: usize,
 }
 
 impl Reduction {
@@ -47,7 +48,7 @@ impl Reduction {
 
     /// A reduction by a function that works like [`combine`].
     pub const fn new(combine: fn(&mut [u8], &[u8]), item_bytes: usize, commutes: bool) -> Self {
-        Self { combine, item_bytes, commutes }
+        Self { combine, item_bytes, commutes: commutes as usize }
     }
 }
 

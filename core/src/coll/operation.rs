@@ -1,21 +1,25 @@
 //! One collective on one rank: its steps, its memory, and how far it has got.
 
+use core::ops::Range;
 use core::ptr::NonNull;
 use core::slice;
 
-use super::call::Task;
+use zerocopy::FromBytes;
+
+use super::call::{Needs, Task};
 use super::derive::Derivation;
 use super::op::{Combine, Reduction};
 use super::route::Route;
 use super::schedule::{Action, LINE_BYTES, Schedule, Step};
+use super::sort::sort;
 use super::span::Place;
 use super::tag::Stem;
 use super::team::mix;
 use super::{Call, GroupId, Kind, Root, Span};
-use crate::Error;
 use crate::array::Array;
 use crate::memory::ChunkSource;
 use crate::proto::{Platform, RequestId, Worker};
+use crate::{Error, Misuse};
 
 /// More scratch memory than this is given back when its collective ends.
 const KEPT_SCRATCH_BYTES: usize = 64 << 20;
@@ -117,11 +121,14 @@ impl<S: ChunkSource> Operation<S> {
         [input_len, output_len]: [usize; 2],
         write: &mut dyn FnMut(&mut Schedule<'_>),
     ) -> Result<(), Error> {
-        let root = task.group.position_of(task.root).filter(|_| task.kind.has_root());
+        self.require_apart(task.outputs.ranges())?;
+        let root = task.group.position_of(task.root).filter(|_| task.kind.needs(Needs::ROOT));
         let mut schedule = Schedule {
             steps: &mut self.steps,
             len: 0,
             limits: [input_len, output_len, 0],
+            scratch_start: 0,
+            is_receiving: false,
             item_bytes: task.item_bytes,
             position: task.group.position,
             members: task.group.members.len() as u32,
@@ -138,6 +145,24 @@ impl<S: ChunkSource> Operation<S> {
         self.scratch.reserve(scratch_len / LINE_BYTES)?;
         self.len = len;
         Ok(())
+    }
+
+    /// Refuses ranges that share an item. Those that are out of order are sorted in scratch memory.
+    fn require_apart(&mut self, ranges: &[Range<usize>]) -> Result<(), Error> {
+        fn are_in_order(mut ranges: impl Iterator<Item = [usize; 2]>) -> bool {
+            ranges.try_fold(0, |free, [start, end]| (start >= free).then_some(end)).is_some()
+        }
+        let filled = || ranges.iter().filter(|it| !it.is_empty()).map(|it| [it.start, it.end]);
+        if are_in_order(filled()) {
+            return Ok(());
+        }
+        self.scratch.reserve(size_of_val(ranges).div_ceil(LINE_BYTES))?;
+        let len = filled().fold(0, |len: usize, _| len.wrapping_add(1));
+        let sorted = <[[usize; 2]]>::mut_from_prefix_with_elems(self.scratch(), len);
+        let (sorted, _) = sorted.map_err(|_| Error::OutOfMemory)?;
+        sorted.iter_mut().zip(filled()).for_each(|(room, range)| *room = range);
+        sort(sorted);
+        if are_in_order(sorted.iter().copied()) { Ok(()) } else { Err(Misuse::Overlap.into()) }
     }
 
     pub(super) fn forget_plan(&mut self) {
@@ -173,7 +198,8 @@ impl<S: ChunkSource> Operation<S> {
         self.settled == self.len
     }
 
-    /// Takes steps until one must wait and `poll` says to stop. Returns whether it took any.
+    /// Takes steps until one must wait and `poll` says to stop. Returns whether it took any. It
+    /// `may_spin` for a short message before it posts a receive, if no other collective is running.
     ///
     /// # Safety
     ///
@@ -183,6 +209,7 @@ impl<S: ChunkSource> Operation<S> {
     pub(super) unsafe fn go_on<P: Platform>(
         &mut self,
         mut route: Route<'_, '_, P, S>,
+        may_spin: bool,
         mut poll: impl FnMut(&mut Worker<P>) -> bool,
     ) -> Result<bool, Fault> {
         let (mut next, mut settled) = (self.next, self.settled);
@@ -200,9 +227,17 @@ impl<S: ChunkSource> Operation<S> {
         let mut fault = None;
         'steps: loop {
             while let Some(step) = steps.get_mut(next as usize).filter(|it| it.is_message()) {
+                let bytes = bytes(step.span);
                 // SAFETY: the buffer is lent, and the step ends before a local one is taken.
-                if !unsafe { route.start(step, bytes(step.span), &mut fault) } {
+                let goes_on = unsafe {
+                    (may_spin && step.is_awaited && route.catch(step, bytes))
+                        || route.start(step, bytes, &mut fault)
+                };
+                if !goes_on {
                     break 'steps;
+                }
+                if settled == next && step.request == RequestId::NONE {
+                    settled = settled.wrapping_add(1);
                 }
                 next = next.wrapping_add(1);
             }

@@ -22,8 +22,8 @@ impl<S: ChunkSource> Collectives<S> {
     ///
     /// # Errors
     ///
-    /// [`Error::StaleHandle`], [`Error::OutOfMemory`] or [`Misuse::TooManyCalls`]. Nothing has
-    /// happened then.
+    /// [`Error::StaleHandle`] or [`Misuse::TooManyCalls`], after which nothing has happened, or
+    /// [`Error::OutOfMemory`], which fails the group.
     ///
     /// # Safety
     ///
@@ -39,10 +39,11 @@ impl<S: ChunkSource> Collectives<S> {
         buffers: (Option<NonNull<[u8]>>, NonNull<[u8]>),
     ) -> Result<RequestId, Error> {
         let (index, key) = (self.running, Key::new(group, call, buffers));
-        let operation = self.enlist(worker, group)?;
-        let request = operation.request;
-        let planned =
-            if operation.key.is(key) { Ok(()) } else { self.plan(index, call, buffers, key) };
+        let request = self.enlist(worker, &mut connect, group)?;
+        let planned = match self.operations.at(index) {
+            Some(Some(operation)) if operation.key.is(key) => Ok(()),
+            _ => self.plan(index, call, buffers, key),
+        };
         if let Some(Some(operation)) = self.operations.at_mut(index) {
             operation.rewind(buffers, call.reduction);
         }
@@ -52,11 +53,12 @@ impl<S: ChunkSource> Collectives<S> {
 
     /// A shortcut to [`start`](Self::start) for a caller that waits next. If the call is just like
     /// the last and no other is running, it calls `poll` whenever it has to wait, until that returns
-    /// `false`. It returns no request if it has succeeded by then.
+    /// `false`. It returns no request if it has succeeded by then. If it `may_spin`, it watches for a
+    /// short message by itself first, for as long as a thousand polls that find nothing.
     ///
     /// # Errors
     ///
-    /// As for `start`, but [`Error::OutOfMemory`] may have failed the group.
+    /// As for `start`.
     ///
     /// # Safety
     ///
@@ -66,9 +68,9 @@ impl<S: ChunkSource> Collectives<S> {
         &mut self,
         worker: &mut Worker<P>,
         mut connect: impl FnMut(&mut Worker<P>, u32) -> Result<EndpointId, Error>,
+        may_spin: bool,
         poll: impl FnMut(&mut Worker<P>) -> bool,
-        id: GroupId,
-        call: &Call<'_>,
+        (id, call): (GroupId, &Call<'_>),
         buffers: (Option<NonNull<[u8]>>, NonNull<[u8]>),
     ) -> Result<Option<RequestId>, Error> {
         if self.running == 0
@@ -80,10 +82,9 @@ impl<S: ChunkSource> Collectives<S> {
             let stem = Stem::new(group.context, group.sequence);
             group.sequence = group.sequence.wrapping_add(1);
             operation.rewind(buffers, call.reduction);
+            let route = Route { worker, connect: &mut connect, group, stem };
             // SAFETY: the caller lends the buffers until the steps are over or the request has ended.
-            return match unsafe {
-                operation.go_on(Route { worker, connect: &mut connect, group, stem }, poll)
-            } {
+            return match unsafe { operation.go_on(route, may_spin, poll) } {
                 Ok(_) if operation.is_over() => Ok(None),
                 moved => self.adopt(worker, &mut connect, (id.index, stem), moved.err()).map(Some),
             };
@@ -142,8 +143,22 @@ impl<S: ChunkSource> Collectives<S> {
     pub(super) fn enlist<P: Platform>(
         &mut self,
         worker: &mut Worker<P>,
+        connect: Connect<'_, Worker<P>>,
         id: GroupId,
-    ) -> Result<&mut Operation<S>, Error> {
+    ) -> Result<RequestId, Error> {
+        let request = self.try_enlist(worker, id);
+        if request == Err(Error::OutOfMemory) {
+            self.revoke(worker, connect, id, Error::OutOfMemory)?;
+        }
+        request
+    }
+
+    #[inline(always)]
+    fn try_enlist<P: Platform>(
+        &mut self,
+        worker: &mut Worker<P>,
+        id: GroupId,
+    ) -> Result<RequestId, Error> {
         if !matches!(self.operations.at(self.running), Some(Some(_))) {
             self.add_operation()?;
         }
@@ -160,7 +175,7 @@ impl<S: ChunkSource> Collectives<S> {
         group.sequence = group.sequence.wrapping_add(1);
         group.running = group.running.wrapping_add(1);
         self.running = self.running.wrapping_add(1);
-        Ok(operation)
+        Ok(operation.request)
     }
 
     #[cold]
@@ -227,7 +242,7 @@ impl<S: ChunkSource> Collectives<S> {
         }
         let route = Route { worker, connect, group, stem: operation.stem };
         // SAFETY: `start` was lent the buffers until the request ends, which is after the last step.
-        let fault = match unsafe { operation.go_on(route, |_| false) } {
+        let fault = match unsafe { operation.go_on(route, false, |_| false) } {
             Ok(_) if operation.is_over() => {
                 self.end(worker, index);
                 return true;

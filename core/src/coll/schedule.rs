@@ -8,10 +8,13 @@ use super::{Peer, Span, tag};
 use crate::array::Array;
 use crate::memory::ChunkSource;
 use crate::proto::{EndpointId, RequestId};
+use crate::transport::MIN_PAYLOAD_BYTES;
 use crate::{Error, Misuse};
 
 /// Scratch spans start on lines of this size.
 pub(super) const LINE_BYTES: usize = 64;
+/// A message of up to this length is one frame on every link.
+const ONE_FRAME_BYTES: usize = MIN_PAYLOAD_BYTES as usize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
@@ -25,6 +28,8 @@ pub(super) enum Action {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Step {
     pub(super) action: Action,
+    /// Whether it is a short receive, and the only one that the next step waits for.
+    pub(super) is_awaited: bool,
     /// What a message's two ends must agree on.
     pub(super) check: u16,
     /// The peer's place in the group, and its endpoint from the first use on.
@@ -48,6 +53,7 @@ impl Default for Step {
     fn default() -> Self {
         Self {
             action: Action::Wait,
+            is_awaited: false,
             check: 0,
             position: 0,
             endpoint: EndpointId::NONE,
@@ -72,7 +78,7 @@ impl<S: ChunkSource> Steps for Array<Step, S> {
 
 /// What a [`Provider`](super::Provider) writes a collective's steps to.
 ///
-/// Sends start in the order given, and so do receives. They overlap until the next step of another kind or
+/// Sends and receives start in the order given. They overlap until the next step of another kind or
 /// the end. That waits for them all. Two members' messages meet in order, so each send needs a
 /// receive of the same length, and there is at most one send to a peer between two waits.
 ///
@@ -82,6 +88,10 @@ pub struct Schedule<'a> {
     pub(super) len: u32,
     /// The length of the input, the output and the scratch memory.
     pub(super) limits: [usize; 3],
+    /// Where the next scratch span starts.
+    pub(super) scratch_start: usize,
+    /// Whether a receive has started since the last wait.
+    pub(super) is_receiving: bool,
     pub(super) item_bytes: usize,
     pub(super) position: u32,
     pub(super) members: u32,
@@ -96,13 +106,21 @@ pub struct Schedule<'a> {
 impl Schedule<'_> {
     /// Memory of the collective's own. What it starts with is left over from earlier ones.
     pub fn scratch(&mut self, len: usize) -> Span {
-        let [.., start] = self.limits;
+        let start = self.scratch_start;
         let end = start.checked_add(len).and_then(|end| end.checked_next_multiple_of(LINE_BYTES));
         match (end, &mut self.limits) {
-            (Some(end), [.., limit]) => *limit = end,
+            (Some(end), [.., limit]) => (*limit, self.scratch_start) = (end.max(*limit), end),
             (None, _) => self.refuse(Error::OutOfMemory),
         }
         Span { place: Place::Scratch, start, len }
+    }
+
+    /// Has `write` add steps and waits for them, after which their scratch memory is used again.
+    pub(super) fn apart(&mut self, write: impl FnOnce(&mut Self)) {
+        let start = self.scratch_start;
+        write(self);
+        self.wait();
+        self.scratch_start = start;
     }
 
     /// Starts to send a span.
@@ -202,12 +220,12 @@ impl Schedule<'_> {
         if matches!(step.action, Action::Copy | Action::Combine) {
             self.drop_wait();
         }
-        // A receive goes before a send, so that we are polling as soon as the message is on its way.
-        if step.action == Action::Recv
-            && let Some(last) = self.last().filter(|last| last.action == Action::Send)
-        {
-            core::mem::swap(last, &mut step);
+        if let Some(last) = self.last().filter(|_| step.is_message()) {
+            last.is_awaited = false;
         }
+        let is_recv = step.action == Action::Recv;
+        step.is_awaited = is_recv && !self.is_receiving && step.span.len <= ONE_FRAME_BYTES;
+        self.is_receiving = is_recv || (self.is_receiving && step.is_message());
         match self.steps.step(self.len) {
             _ if !is_possible => self.refuse(Misuse::BadStep.into()),
             Some(room) => (*room, self.len) = (step, self.len.wrapping_add(1)),

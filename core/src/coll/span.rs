@@ -85,6 +85,11 @@ impl<'a> Parts<'a> {
         Self { whole, unit: item_bytes, ranges: Some(ranges) }
     }
 
+    /// The ranges of items that they were given as, if they were.
+    pub(super) fn ranges(&self) -> &'a [Range<usize>] {
+        self.ranges.unwrap_or_default()
+    }
+
     /// The span in which they lie. It may have gaps between them.
     pub fn whole(&self) -> Span {
         self.whole

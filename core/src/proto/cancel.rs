@@ -4,6 +4,8 @@
 //! this worker, so an operation that uses them ends at once, and its entry finishes the exchange
 //! alone. One whose buffer the transport has must wait for the transport.
 
+use bellwire_hal::Clock;
+
 use super::outgoing::Queue;
 use super::request::{Flags, Phase, State, node};
 use super::{Platform, RequestId, Worker};
@@ -49,6 +51,11 @@ impl<P: Platform> Worker<P> {
             self.until_tick = 1;
         }
         Ok(())
+    }
+
+    /// Sets a deadline that is `timeout_ns` from now.
+    pub(crate) fn set_timeout(&mut self, id: RequestId, timeout_ns: u64) -> Result<(), Error> {
+        self.set_deadline(id, self.clock.now_ns().saturating_add(timeout_ns))
     }
 
     /// Returns whether any deadline had passed.

@@ -41,6 +41,7 @@
 mod active;
 mod buffer;
 mod cancel;
+mod catch;
 mod config;
 mod credit;
 mod endpoint;

@@ -83,13 +83,11 @@ pub(crate) fn has_root(kind: Kind) -> bool {
 }
 
 /// Every collective for a group: empty and short ones at every root, and longer ones at one or two.
-/// The longest have been through every algorithm by 7 ranks.
 pub(crate) fn specs(sides: [usize; 2]) -> Vec<Spec> {
     let (size, is_inter) = (sides[0] + sides[1], sides[1] != 0);
     let (mut rng, mut specs) = (Rng::with_seed((sides[0] * 100 + sides[1]) as u64), Vec::new());
-    let scales = if size <= 7 { 4 } else { 3 };
     for kind in KINDS.into_iter().filter(|kind| !(is_inter && matches!(kind, Scan | Exscan))) {
-        for scale in SCALES.into_iter().take(if kind == Barrier { 1 } else { scales }) {
+        for scale in SCALES.into_iter().take(if kind == Barrier { 1 } else { SCALES.len() }) {
             let is_brief = matches!(scale, Scale::Empty | Scale::Short);
             let calls = if has_root(kind) && is_brief {
                 size
@@ -155,7 +153,12 @@ impl Spec {
     }
 
     fn whole_len(&self, rng: &mut Rng) -> usize {
-        let long = 2048 * if self.kind == Broadcast { 8 } else { self.size() };
+        let long = match self.kind {
+            Broadcast => 2048 * self.size().max(8),
+            // Enough for several pieces.
+            Allreduce if self.size() <= 5 => 10_000 * self.size(),
+            _ => 2048 * self.size(),
+        };
         rng.usize([0..1, 1..9, 2048..2100, long..long + 99][self.scale as usize].clone())
     }
 

@@ -5,11 +5,13 @@
 
 mod buffers;
 mod calls;
+mod company;
 mod group;
 mod packed;
 mod run;
 mod state;
 mod trace;
+mod wait;
 mod world;
 
 pub use bellwire_core::coll::{

@@ -2,7 +2,7 @@
 
 use bellwire_core::coll::{Collectives, NodeAware, Provider, Standard};
 
-use super::run::Company;
+use super::company::Company;
 use super::trace::Trace;
 use crate::launch::Job;
 use crate::os::{Native, Pages};

@@ -22,11 +22,19 @@ fn disseminate(schedule: &mut Schedule<'_>, team: Team<'_>) {
     distances(team.size()).for_each(|it| shift(schedule, team, it, Span::EMPTY, Span::EMPTY));
 }
 
-/// Recursive doubling where the size allows, since that needs half as many endpoints.
-pub(super) fn barrier(schedule: &mut Schedule<'_>, team: Team<'_>) {
-    match team.size().is_power_of_two() {
-        true => super::doubling(schedule, team, Span::EMPTY, Span::EMPTY),
-        false => disseminate(schedule, team),
+/// Each round's signals multiply the ranks that one has heard from by `radix`, a power of two. They go
+/// round the ring, or between partners where the size allows, since that needs half as many endpoints.
+pub(super) fn barrier(schedule: &mut Schedule<'_>, team: Team<'_>, radix: u32) {
+    let (size, bits) = (team.size(), radix.trailing_zeros());
+    for distance in distances(size).filter(|it| it.trailing_zeros().is_multiple_of(bits)) {
+        let hops = (1..radix).map(|it| it.wrapping_mul(distance));
+        let ends = hops.filter(|&hop| hop < size).map(|hop| match size.is_power_of_two() {
+            true => (team.rank() ^ hop, team.rank() ^ hop),
+            false => (team.before(hop), team.after(hop)),
+        });
+        ends.clone().for_each(|(to, _)| schedule.send(team.peer(to), Span::EMPTY));
+        ends.for_each(|(_, from)| schedule.recv(team.peer(from), Span::EMPTY));
+        schedule.wait();
     }
 }
 

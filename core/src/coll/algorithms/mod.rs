@@ -52,8 +52,10 @@ impl Provider for Standard {
         if let Some(remote) = task.group.remote() {
             return between::plan(schedule, task, team, remote);
         }
+        let is_on_one_node = task.group.nodes().is_none();
         match task.kind {
-            Kind::Barrier => exchange::barrier(schedule, team),
+            // On one node a message costs less than a round, above all where ranks take turns on a core.
+            Kind::Barrier => exchange::barrier(schedule, team, if is_on_one_node { 4 } else { 2 }),
             Kind::Broadcast => rooted::broadcast(schedule, team.rooted_at(root), output),
             Kind::Gather => rooted::gather(schedule, team, root, input, outputs),
             Kind::Gatherv => rooted::gather_directly(schedule, team, root, input, outputs),
@@ -63,6 +65,9 @@ impl Provider for Standard {
             Kind::Alltoall => exchange::alltoall(schedule, team, inputs, outputs),
             Kind::Alltoallv => exchange::pairwise(schedule, team, team, inputs, outputs),
             Kind::Reduce => reduce::reduce(schedule, team, root, operands),
+            Kind::Allreduce if is_on_one_node => {
+                reduce::allreduce_in_pieces(schedule, team, operands);
+            }
             Kind::Allreduce => reduce::allreduce(schedule, team, operands),
             Kind::ReduceScatter | Kind::ReduceScatterv => {
                 reduce::reduce_scatter(schedule, team, inputs, operands);

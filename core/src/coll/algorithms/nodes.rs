@@ -34,7 +34,7 @@ impl Provider for NodeAware {
             Kind::Barrier => {
                 rooted::fan_in(schedule, mates);
                 if is_leader {
-                    exchange::barrier(schedule, leaders);
+                    exchange::barrier(schedule, leaders, 2);
                 }
                 rooted::broadcast(schedule, mates, Span::EMPTY);
             }

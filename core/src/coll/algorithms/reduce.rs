@@ -6,11 +6,15 @@
 use super::{exchange, rooted};
 use crate::coll::team::distances;
 use crate::coll::{Parts, Peer, Schedule, Span, Task, Team};
+use crate::proto::MAX_EAGER_BYTES;
 
 /// From this length on, ranks divide the work instead of each doing all of it.
 const LONG_BYTES: usize = 16 << 10;
 /// A ring's step must move this much, or its n steps cost more than log n of halving.
 const LEAST_SHARE_BYTES: usize = 16 << 10;
+/// The longest message of an allreduce in pieces. It is sent before its receive is posted, and is
+/// still in the core's own cache when it is combined and passed on.
+const CACHED_SHARE_BYTES: usize = MAX_EAGER_BYTES;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Operands {
@@ -197,17 +201,44 @@ fn ring(schedule: &mut Schedule<'_>, team: Team<'_>, inputs: &Parts<'_>, result:
 }
 
 pub(super) fn allreduce(schedule: &mut Schedule<'_>, team: Team<'_>, operands: Operands) {
-    let Operands { input, output, item_bytes, .. } = operands;
+    allreduce_by(schedule, team, operands, usize::MAX);
+}
+
+/// An allreduce through shared memory, where waiting for a peer costs less than missing the cache.
+pub(super) fn allreduce_in_pieces(schedule: &mut Schedule<'_>, team: Team<'_>, operands: Operands) {
+    allreduce_by(schedule, team, operands, CACHED_SHARE_BYTES);
+}
+
+/// A long one is done a piece at a time, so that no rank's share of a piece passes `share_bytes`.
+fn allreduce_by(
+    schedule: &mut Schedule<'_>,
+    team: Team<'_>,
+    operands: Operands,
+    share_bytes: usize,
+) {
+    let Operands { mut input, mut output, item_bytes, .. } = operands;
     let team = team.agreeing_on(input.len());
-    if operands.suits_ring(team) && !team.size().is_power_of_two() {
-        let outputs = Parts::even(output, team.size(), item_bytes);
+    if !operands.is_long() || team.size() == 1 {
+        return doubling(schedule, team, input, output);
+    }
+    let is_ring = operands.suits_ring(team) && !team.size().is_power_of_two();
+    if is_ring {
         doubling(schedule, team, Span::EMPTY, Span::EMPTY);
-        ring(schedule, team, &outputs.over(input), outputs.of(team.rank()));
-        exchange::ring(schedule, team, &outputs, false);
-    } else if operands.is_long() && team.size() > 1 {
-        halving(schedule, team, operands);
-    } else {
-        doubling(schedule, team, input, output);
+    }
+    let share = share_bytes.checked_div(item_bytes).unwrap_or(0).max(1).wrapping_mul(item_bytes);
+    let piece_bytes = share.saturating_mul(if is_ring { team.size() as usize } else { 2 });
+    while !input.is_empty() {
+        let mut piece = operands;
+        (piece.input, input) = input.split_at(piece_bytes);
+        (piece.output, output) = output.split_at(piece_bytes);
+        schedule.apart(|schedule| {
+            if !is_ring {
+                return halving(schedule, team, piece);
+            }
+            let outputs = Parts::even(piece.output, team.size(), item_bytes);
+            ring(schedule, team, &outputs.over(piece.input), outputs.of(team.rank()));
+            exchange::ring(schedule, team, &outputs, false);
+        });
     }
 }
 

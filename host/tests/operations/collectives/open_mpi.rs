@@ -56,9 +56,8 @@ impl Script {
         let outputs = run_cases(scene, sides, &cases);
         self.numbers([sides[0], sides[1], cases.len()]);
         for (spec, parts) in &cases {
-            let kind = KINDS.iter().position(|&kind| kind == spec.kind).unwrap();
             let operator = if spec.commutes { 0 } else { COMPOSE };
-            self.numbers([kind, spec.root, spec.is_in_place.into(), operator, U64]);
+            self.numbers([number_of(spec.kind), spec.root, spec.is_in_place.into(), operator, U64]);
             parts.iter().for_each(|part| self.part(part));
         }
         for (member, outputs) in outputs.into_iter().enumerate() {
@@ -88,7 +87,7 @@ impl Script {
         });
         self.numbers([size, 0, 40]);
         for number in 0..40 {
-            self.numbers([11, 0, 1, number % 10, number / 10]);
+            self.numbers([number_of(Kind::Allreduce), 0, 1, number % 10, number / 10]);
             for (member, outputs) in outputs.iter().enumerate() {
                 let (input_ranges, output_ranges, expected) = Default::default();
                 let (root, output) = (Root::Local(0), input(member));
@@ -109,6 +108,11 @@ impl Script {
             }
         }
     }
+}
+
+/// What `reference.c` calls a kind.
+fn number_of(kind: Kind) -> usize {
+    KINDS.iter().position(|&it| it == kind).unwrap()
 }
 
 fn defined(spec: &Spec, member: usize, part: &Part) -> usize {

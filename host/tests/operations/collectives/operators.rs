@@ -65,6 +65,19 @@ fn each_operator_has_its_meaning() {
 }
 
 #[test]
+fn pieces_of_a_long_allreduce_split_no_item() {
+    for size in [2, 3] {
+        in_group(size, |mut worker, group| {
+            let item = |at: u32, rank| Located { value: i64::from((at + rank) % 3), index: rank };
+            let mut items: Vec<_> = (0..40_001).map(|at| item(at, group.rank())).collect();
+            worker.allreduce(group, &mut items, MaxLoc).unwrap();
+            let greatest = |at| (0..group.size()).map(|it| item(at, it)).max_by_key(|it| it.value);
+            assert!(items.into_iter().eq((0..40_001).filter_map(greatest)));
+        });
+    }
+}
+
+#[test]
 fn floats_have_the_same_bits_on_every_rank_and_in_every_run() {
     common::on(bellwire::TransportKind::Shm, |scene| {
         let results = on_threads(scene, 6, &|rank, mut worker, addresses| {

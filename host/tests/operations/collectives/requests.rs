@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bellwire::coll::op::Sum;
 use bellwire::coll::{Root, ranges};
-use bellwire::datatype::{Slices, Strided};
+use bellwire::datatype::{DatatypeError, Pack, Slices, Strided, Unpack};
 use bellwire::{Cause, Filter, Misuse, SharedWorker, World};
 
 use super::failures::blame;
@@ -127,11 +127,69 @@ fn alltoallw_transposes_a_matrix_of_unlike_layouts() {
     });
 }
 
+/// What a rank gives another in an alltoallw: the items of every other place, and from none to many.
+fn strided_part(from: u32, to: u32) -> Vec<u32> {
+    let len = [0, 1, 7, 300, 20_000][(3 * from + to) as usize % 5];
+    (0..2 * len).map(|at| at ^ from << 24 ^ to << 28).collect()
+}
+
+#[test]
+fn alltoallw_moves_empty_and_uneven_parts_within_and_between_groups() {
+    in_group(7, |mut worker, all| {
+        let inter = worker.bridge(all, Some(0), all.rank() >= 3, 0).unwrap().unwrap();
+        for (group, peers) in [(all, 0..7), (inter, if all.rank() < 3 { 3..7 } else { 0..3 })] {
+            let given: Vec<_> = peers.clone().map(|to| strided_part(all.rank(), to)).collect();
+            let mut taken: Vec<_> = peers
+                .clone()
+                .map(|from| vec![0; strided_part(from, all.rank()).len() / 2])
+                .collect();
+            let inputs =
+                given.iter().map(|it| Strided::new(&it[..], 0, 1, 2, it.len() / 2).unwrap());
+            let outputs = taken.iter_mut().map(|it| Slices::new(vec![&mut it[..]]));
+            let (mut inputs, mut outputs): (Vec<_>, Vec<_>) = inputs.zip(outputs).unzip();
+            let mut inputs: Vec<_> = inputs.iter_mut().map(|it| it as &mut dyn Pack).collect();
+            let mut outputs: Vec<_> = outputs.iter_mut().map(|it| it as &mut dyn Unpack).collect();
+            worker.alltoallw(group, &mut inputs, &mut outputs).unwrap();
+            for (from, items) in peers.zip(taken) {
+                assert!(strided_part(from, all.rank()).into_iter().step_by(2).eq(items));
+            }
+        }
+    });
+}
+
+#[test]
+fn alltoallw_names_a_datatype_that_fails_and_a_length_that_differs() {
+    struct Zeros(Result<usize, DatatypeError>);
+    impl Pack for Zeros {
+        fn packed_len(&self) -> usize {
+            1
+        }
+        fn pack(&mut self, _: usize, _: &mut [u8]) -> Result<usize, DatatypeError> {
+            self.0
+        }
+    }
+    in_group(2, |mut worker, all| {
+        let mut exchange = |packed, lens: [usize; 2]| {
+            let group = worker.duplicate(all).unwrap();
+            let inputs: &mut [&mut dyn Pack] = &mut [&mut Zeros(packed), &mut Zeros(packed)];
+            let request = worker.start_alltoallw(group, inputs, &lens);
+            blame(worker.wait(request).0)
+        };
+        let (packed, cause, lens) = match all.rank() {
+            0 => (Err(DatatypeError), Cause::Datatype, [1, 2]),
+            _ => (Ok(1), Cause::Abandoned, [2, 1]),
+        };
+        assert_eq!(exchange(packed, [1, 1]), (0, cause));
+        assert_eq!(exchange(Ok(1), lens).1, Cause::Mismatch);
+        worker.barrier(all).unwrap();
+    });
+}
+
 #[test]
 fn a_bad_argument_is_named_here_and_fails_the_others() {
     in_group(2, |mut worker, all| {
         type Bad = fn(&mut bellwire::Worker, bellwire::Group) -> bellwire::Result<()>;
-        let bad: [(Bad, Misuse); 5] = [
+        let bad: [(Bad, Misuse); 6] = [
             (|worker, group| worker.broadcast(group, 2, &mut [0u8]), Misuse::Rank),
             (|worker, group| worker.broadcast(group, Root::Remote(0), &mut [0u8]), Misuse::Rank),
             (|worker, group| worker.allreduce(group, (&[0u8; 2], &mut [0]), Sum), Misuse::Length),
@@ -139,6 +197,10 @@ fn a_bad_argument_is_named_here_and_fails_the_others() {
             (
                 |worker, group| worker.allgatherv(group, &mut [0u8; 3], &ranges([2, 2])),
                 Misuse::Ranges,
+            ),
+            (
+                |worker, group| worker.allgatherv(group, &mut [0u8; 3], &[1..3, 0..2]),
+                Misuse::Overlap,
             ),
         ];
         for (call, misuse) in bad {
@@ -164,6 +226,32 @@ fn a_bad_argument_is_named_here_and_fails_the_others() {
         let mut other = World::init().unwrap();
         assert_eq!((other.all().rank(), other.all().size()), (0, 1));
         assert_eq!(other.barrier(all).unwrap_err().cause(), Some(Cause::StaleHandle));
+    });
+}
+
+#[test]
+fn a_call_that_repeats_lets_other_messages_by_and_checks_its_own() {
+    in_group(2, |mut worker, all| {
+        let (other, peer) = (worker.duplicate(all).unwrap(), worker.endpoint(all, 1 - all.rank()));
+        let (peer, ours) = (peer.unwrap(), u64::from(all.rank()));
+        for round in 0..3000u64 {
+            if round % 7 == ours {
+                worker.send(peer, round, &[round]).unwrap();
+            }
+            let mut sum = [round + ours];
+            worker.allreduce(other, &mut sum, Sum).unwrap();
+            assert_eq!(sum, [2 * round + 1]);
+            if round % 7 == 1 - ours {
+                worker.recv(round, &mut sum).unwrap();
+                assert_eq!(sum, [round]);
+            }
+        }
+        let result = match all.rank() {
+            0 => worker.allreduce(other, &mut [0u64], Sum),
+            _ => worker.allgather(other, &mut [0u64; 2]),
+        };
+        assert_eq!(blame(result).1, Cause::Mismatch);
+        worker.barrier(all).unwrap();
     });
 }
 

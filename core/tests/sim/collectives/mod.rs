@@ -1,12 +1,12 @@
 //! Collectives over the hostile network: their results, their failures, and how they scale.
 
+mod derived;
+
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use bellwire_core::coll::{
-    Beneath, Derivation, Event, Failure, GroupId, Kind, Provider, Root, Schedule, Shape, Task,
-};
-use bellwire_core::proto::{Config, Worker};
+use bellwire_core::coll::{Beneath, Event, Failure, Kind, Provider, Root, Schedule, Shape, Task};
+use bellwire_core::proto::{Config, SendBuffer, Worker};
 use bellwire_core::{Error, Misuse};
 use fastrand::Rng;
 
@@ -225,6 +225,60 @@ fn a_lack_of_memory_fails_the_group_and_leaks_nothing() {
 }
 
 #[test]
+fn ranges_that_are_received_into_are_refused_just_if_they_overlap() {
+    let mut refused = 0;
+    let is_usual = seeds::for_each(200, |seed| {
+        let rng = &mut Rng::with_seed(seed);
+        let (mut cluster, _) = cluster(rng, 9);
+        let (members, root) = (cluster.group([9, 0], 1, rng), rng.usize(..9));
+        let spec = Spec { root, seed, ..spec(Kind::Gatherv, 9) };
+        let mut parts = spec.parts();
+        let (items, ranges) = (parts[root].output.len(), &mut parts[root].output_ranges);
+        let moved = &mut ranges[rng.usize(..9)];
+        let start = rng.usize(..=items - moved.len());
+        *moved = start..start + moved.len();
+        let overlap = (0..items).any(|at| ranges.iter().filter(|it| it.contains(&at)).count() > 1);
+
+        let calls = members.iter().zip(parts).map(|(&it, part)| cluster.start(it, &spec, part));
+        let calls: Vec<_> = calls.collect();
+        let ends: Vec<_> =
+            calls.iter().map(|it| cluster.wait(it.rank, it.request).result).collect();
+        assert_eq!(ends[root], if overlap { Err(Misuse::Overlap.into()) } else { Ok(()) });
+        refused += u32::from(overlap);
+    });
+    assert!(!is_usual || (50..180).contains(&refused), "{refused}");
+}
+
+#[test]
+fn a_member_that_cannot_be_told_delays_an_error_only_for_a_while_and_hears_later() {
+    let rng = &mut Rng::with_seed(1);
+    let (mut cluster, net) = cluster(rng, 2);
+    let (members, barrier) = (cluster.group([2, 0], 1, rng), spec(Kind::Barrier, 2));
+    cluster.run(&members, &[barrier]);
+    let [(teller, group), (absent, _)] = members[..] else { unreachable!() };
+    cluster.ranks[absent].is_dead = true;
+    let Rank { worker, collectives, .. } = &mut cluster.ranks[teller];
+    let peer = (cluster.connect)(worker, absent as u32).unwrap();
+    for _ in 0..=Config::default().credit_messages {
+        worker.send(peer, 0, SendBuffer::new(&[])).unwrap();
+    }
+    collectives.revoke(worker, &*cluster.connect, group, Error::Abandoned).unwrap();
+
+    let [first, second] = barrier.parts().try_into().ok().unwrap();
+    let call = cluster.start(members[0], &barrier, first);
+    (0..100).for_each(|_| cluster.step());
+    assert!(!cluster.ranks[teller].worker.has_ended(call.request), "it waits for its notice");
+    net.borrow_mut().now_ns += 5_000_000_000;
+    assert_eq!(cluster.wait(teller, call.request).result, Err(Error::Abandoned));
+    assert!(cluster.ranks[teller].collectives.is_idle());
+
+    cluster.ranks[absent].is_dead = false;
+    let call = cluster.start(members[1], &barrier, second);
+    let failure = Failure::check(cluster.wait(absent, call.request)).unwrap_err();
+    assert_eq!((failure.rank, failure.cause), (0, Error::Abandoned));
+}
+
+#[test]
 fn calls_that_repeat_take_no_more_memory() {
     let rng = &mut Rng::with_seed(1);
     let (mut cluster, _) = cluster(rng, 6);
@@ -234,90 +288,6 @@ fn calls_that_repeat_take_no_more_memory() {
         cluster.ranks.iter().map(|rank| rank.heap.calls()).collect::<Vec<_>>()
     };
     assert_eq!(calls(), calls());
-}
-
-fn derive(
-    cluster: &mut Cluster<Machine>,
-    members: &Members,
-    how: &dyn Fn(usize) -> Derivation,
-) -> Vec<Result<Option<GroupId>, Failure>> {
-    let start = |(position, &(rank, group)): (usize, &(usize, GroupId))| {
-        let Rank { worker, collectives, .. } = &mut cluster.ranks[rank];
-        (rank, collectives.start_derive(worker, &*cluster.connect, group, how(position)).unwrap())
-    };
-    let requests: Vec<_> = members.iter().enumerate().map(start).collect();
-    requests
-        .into_iter()
-        .map(|(rank, request)| Derivation::outcome(cluster.wait(rank, request)))
-        .collect()
-}
-
-#[test]
-fn derived_groups_have_the_members_and_the_order_that_were_asked_for() {
-    seeds::for_each(40, |seed| {
-        let rng = &mut Rng::with_seed(seed);
-        let mut sides = any_sides(rng);
-        let (mut cluster, _) = cluster(rng, sides[0] + sides[1]);
-        let mut members = cluster.group(sides, 3, rng);
-        for _ in 0..4 {
-            let (variant, was_inter) = (rng.u8(..4), sides[1] != 0);
-            let choose = |position| match (variant, position >= sides[0]) {
-                (0, side) => (Some(0), side, 0, position),
-                (3, _) => (Some(0), false, rng.i32(-2..2), position),
-                (_, side) => {
-                    let color =
-                        rng.choice([None, Some(0), Some(0), Some(0), Some(u32::MAX)]).unwrap();
-                    (color, if variant == 2 { rng.bool() } else { side }, rng.i32(-2..2), position)
-                }
-            };
-            let mut choices: Vec<_> = (0..members.len()).map(choose).collect();
-            let made =
-                derive(&mut cluster, &members, &|position| match (variant, choices[position]) {
-                    (0, _) => Derivation::Duplicate,
-                    (1, (color, _, key, _)) => Derivation::Split { color, key },
-                    (2, (color, side, key, _)) => Derivation::Bridge { color, side, key },
-                    (_, (.., key, _)) => Derivation::Merge { key },
-                });
-            let is_inter = variant == 2 || (was_inter && variant != 3);
-            choices.sort_unstable();
-            let mut largest = (Members::new(), [0; 2]);
-            for joining in choices.chunk_by(|a, b| a.0 == b.0) {
-                let first = joining.iter().filter(|it| !it.1).count();
-                let new_sides = [first, joining.len() - first];
-                let groups =
-                    joining.iter().filter_map(|it| Some((members[it.3].0, made[it.3].unwrap()?)));
-                let groups: Members = groups.collect();
-                if joining[0].0.is_none() || (is_inter && new_sides.contains(&0)) {
-                    assert_eq!(groups, []);
-                    continue;
-                }
-                // An allgather gives each rank's items their place, so it shows the whole order.
-                assert_eq!(groups.len(), joining.len());
-                let kinds = [Kind::Allgather, Kind::Allreduce];
-                cluster.run(&groups, &kinds.map(|kind| Spec { sides: new_sides, ..spec(kind, 0) }));
-                if groups.len() > largest.0.len() {
-                    largest = (groups, new_sides);
-                }
-            }
-            (members, sides) = if largest.0.is_empty() { (members, sides) } else { largest };
-        }
-    });
-}
-
-#[test]
-fn contexts_run_out_on_every_member_and_come_back() {
-    let rng = &mut Rng::with_seed(1);
-    let (mut cluster, _) = cluster(rng, 2);
-    let members = cluster.group([2, 0], 1, rng);
-    let mut duplicate = || derive(&mut cluster, &members, &|_| Derivation::Duplicate);
-    let last = (0..3072).map(|_| duplicate()).last().unwrap();
-    for end in duplicate() {
-        assert_eq!(end.unwrap_err().cause, Error::Misuse(Misuse::TooManyGroups));
-    }
-    for (&(rank, _), group) in members.iter().zip(last) {
-        cluster.ranks[rank].collectives.free_group(group.unwrap().unwrap()).unwrap();
-    }
-    assert!(derive(&mut cluster, &members, &|_| Derivation::Duplicate).iter().all(Result::is_ok));
 }
 
 /// Wraps every collective, and notes the most steps that any rank has taken.
@@ -376,7 +346,7 @@ fn counts((size, nodes): (usize, u32)) -> String {
         cluster.run(&members, &[spec(kind, size)]);
         let endpoints = cluster.ranks.iter().map(|rank| rank.worker.stats().endpoints).max();
         let (steps, endpoints, log) = (meter.0.load(Relaxed), endpoints.unwrap(), size.ilog2() + 1);
-        assert!(steps <= 4 * log + 2 && endpoints <= 2 * log as usize, "{steps} {endpoints}");
+        assert!(steps <= 4 * log + 2 && endpoints <= 3 * log as usize, "{steps} {endpoints}");
         format!("{steps} | {endpoints}")
     });
     format!("| {size} | {nodes} | {} |\n", counts.join(" | "))
@@ -385,7 +355,7 @@ fn counts((size, nodes): (usize, u32)) -> String {
 fn check_counts(groups: &[(usize, u32)]) {
     let rows: String = groups.iter().copied().map(counts).collect();
     assert!(
-        include_str!("../../../docs/collectives.md").contains(&rows),
+        include_str!("../../../../docs/collectives.md").contains(&rows),
         "the manual lacks\n{rows}"
     );
 }
