@@ -239,8 +239,15 @@ impl Drop for Worker {
         let groups = self.groups.take();
         let shut_down = |worker: &mut Self| worker.engine.shut_down().then_some(());
         let guard = NoUnwinding;
-        let is_quiet = guard.end(self.block_on(Some(DROP_PATIENCE), shut_down)).is_some();
-        if is_quiet {
+        let is_quiet = loop {
+            // Unlike a stopped peer, a device is sure to finish.
+            let awaits_device = self.engine.transport().tcp().is_ok_and(|tcp| tcp.has_loans());
+            let is_quiet = self.block_on(Some(DROP_PATIENCE), shut_down).is_some();
+            if is_quiet || !awaits_device {
+                break is_quiet;
+            }
+        };
+        if guard.end(is_quiet) {
             self.orphanage.close();
         } else {
             self.duties.leak();

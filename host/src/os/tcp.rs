@@ -234,6 +234,13 @@ impl Stream {
         matches!(net::recv(self, &mut [0], RecvFlags::PEEK), Err(Errno::AGAIN))
     }
 
+    /// Whether the other side has ended its direction, whatever is left to read.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn has_hung_up(&self) -> bool {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        poll(&mut [PollFd::new(self, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
+    }
+
     fn queued(&self, request: libc::Ioctl) -> u64 {
         let mut bytes: libc::c_int = 0;
         // SAFETY: both of the requests that are passed here store one `int`.

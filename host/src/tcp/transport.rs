@@ -335,6 +335,11 @@ impl Tcp {
             .then(|| self.rdma_peers.contains(&link))
     }
 
+    /// Whether the peer has closed a link or died, even if no poll has found that yet.
+    pub(crate) fn is_deserted(&self, link: Link) -> bool {
+        !matches!(self.slots.get(link as usize), Some(Slot::Open(it)) if !it.stream().has_hung_up())
+    }
+
     /// Holds an open link's release back until [`let_go`](Self::let_go).
     pub(crate) fn keep(&mut self, link: Link) {
         self.kept.insert(link);

@@ -63,6 +63,10 @@ impl Network {
         false
     }
 
+    pub(crate) fn has_loans(&self) -> bool {
+        false
+    }
+
     pub(crate) fn route(&self, _: Link) -> Result<Route, &str> {
         Err(WHY)
     }

@@ -3,6 +3,9 @@
 //! A lane is stopped, and dropped when its marker has completed. A link is reported only after its last
 //! lane is dropped, so every frame that arrived comes first, and no device can reach its buffers.
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 use bellwire_core::Fault;
 use bellwire_core::transport::{Event, Link, Transport};
 use ibverbs_sys::ibv_wc_status::*;
@@ -12,7 +15,7 @@ use super::frames::request;
 use super::handshake::NO_ROUTE;
 use super::lane::{State, Work};
 use super::library::text;
-use super::links::{Due, Links, Phase};
+use super::links::{Due, Entry, Links, Phase};
 use super::wire::{GOODBYE, Word};
 use crate::Cause;
 use crate::tcp::Tcp;
@@ -21,6 +24,9 @@ use crate::tcp::Tcp;
 const SWEEPS: u8 = 4;
 /// How often a worker that is awake asks the devices for notices, and the sockets of settled links.
 const NOTICE_INTERVAL_NS: u64 = 1_000_000;
+/// How long a drop gives a goodbye to a peer that has died, or is closing too and would be glad of it.
+const COURTESY: Duration = Duration::from_millis(20);
+const LINGER_INTERVAL: Duration = Duration::from_micros(100);
 
 fn cause(status: ibv_wc_status::Type) -> Cause {
     Cause::Queue(match status {
@@ -34,9 +40,9 @@ fn cause(status: ibv_wc_status::Type) -> Cause {
 }
 
 impl Links {
-    /// Ends a link for the user, whose socket is closed already. Returns whether its exposed buffers
-    /// may be withdrawn at once.
-    pub(super) fn close(&mut self, link: Link) -> bool {
+    /// Ends a link for the user, who closes its socket next. Returns whether its exposed buffers may
+    /// be withdrawn at once.
+    pub(super) fn close(&mut self, tcp: &Tcp, link: Link) -> bool {
         self.due.retain(|due| !matches!(*due, Due::Report(Event::Failed(it, _)) if it == link));
         let Some(entry) = self.table.at(link) else { return true };
         entry.is_closed = true;
@@ -45,7 +51,7 @@ impl Links {
         match (entry.phase, &mut entry.lanes[0]) {
             (Phase::Closing, _) => {}
             (Phase::Live, Some(lane)) if has_listener => {
-                entry.phase = Phase::Closing;
+                (entry.phase, entry.was_deserted) = (Phase::Closing, tcp.is_deserted(link));
                 let goodbye = request(None, entry.peer_link, GOODBYE);
                 // SAFETY: it has no buffer.
                 let posted = unsafe { lane.post(goodbye, Some(Work::Goodbye)) };
@@ -56,6 +62,24 @@ impl Links {
         may_withdraw
     }
 
+    /// Waits for the goodbyes of closed links to be acknowledged, and with them their last frames.
+    pub(super) fn linger(&mut self) {
+        let start = Instant::now();
+        let is_awaited = |entry: &Entry| {
+            entry.phase == Phase::Closing && !(entry.was_deserted && start.elapsed() > COURTESY)
+        };
+        while self.table.iter().any(is_awaited) {
+            if self.poll_queues().is_some() {
+                continue;
+            }
+            if start.elapsed() > self.fabric.settings.peer_timeout {
+                log::warn!("a peer has not confirmed this worker's last sends, which may be lost");
+                return;
+            }
+            thread::sleep(LINGER_INTERVAL);
+        }
+    }
+
     pub(super) fn on_socket_failure(&mut self, link: Link, cause: Cause) {
         let Some(entry) = self.table.at(link) else { return };
         match entry.phase {
@@ -63,6 +87,10 @@ impl Links {
             Phase::Live if cause == Cause::PeerClosed && entry.peer_has_moved => {}
             // The socket knows better why the peer's queue pair has fallen silent.
             Phase::Ending(Cause::PeerSilent) => entry.phase = Phase::Ending(cause),
+            // A process that dies loses its keys before its queue pairs.
+            Phase::Ending(Cause::Queue(_)) if cause == Cause::PeerDied => {
+                entry.phase = Phase::Ending(cause);
+            }
             _ => self.end(link, cause),
         }
     }
@@ -263,7 +291,7 @@ impl Links {
             match entry.phase {
                 _ if entry.sweeps <= SWEEPS => {}
                 // The peer's receive queue is empty. Its frames can wait, unless a user's buffer does.
-                Phase::Closing if entry.exposures.is_empty() && entry.transfers.is_empty() => {}
+                Phase::Closing if !entry.has_loans() => {}
                 Phase::Closing => {
                     entry.sweeps = 0;
                     self.end(link, Cause::Closed);

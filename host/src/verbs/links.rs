@@ -51,6 +51,8 @@ pub(super) struct Entry {
     /// Whether the user has heard that it is open, and has closed it.
     pub(super) is_reported: bool,
     pub(super) is_closed: bool,
+    /// Whether the peer had left its socket by then, and so waits for no frame.
+    pub(super) was_deserted: bool,
     pub(super) owes_room: bool,
     pub(super) awaits_buffer: bool,
     /// The peer's number for it.
@@ -86,6 +88,7 @@ impl Entry {
             is_suspect: false,
             is_reported: false,
             is_closed: false,
+            was_deserted: false,
             owes_room: false,
             awaits_buffer: false,
             peer_link: 0,
@@ -104,6 +107,11 @@ impl Entry {
     /// The size from which transfers use the second lane too, while that works.
     pub(super) fn stripes_from(&self) -> Option<usize> {
         self.stripe_bytes.filter(|_| self.lanes[1].as_ref().is_some_and(|it| it.state == State::Up))
+    }
+
+    /// Whether a device may reach a user's buffer through it.
+    pub(super) fn has_loans(&self) -> bool {
+        !(self.exposures.is_empty() && self.transfers.is_empty())
     }
 
     /// Whether its socket carries no more frames.
@@ -129,6 +137,10 @@ impl Table {
 
     pub(super) fn get(&self, link: Link) -> Option<&Entry> {
         self.entries.get(link as usize)?.as_deref()
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter_map(Option::as_deref)
     }
 
     pub(super) fn numbers(&self) -> std::ops::Range<Link> {

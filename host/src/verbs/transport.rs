@@ -1,11 +1,10 @@
 //! A worker's sockets and the queue pairs that take over from them, as one transport.
 
 use std::collections::HashMap;
+use std::mem;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{mem, thread};
 
 use bellwire_core::transport::{
     Access, AccessError, Event, Full, Gather, GetError, Header, Key, Link, Transport,
@@ -22,10 +21,6 @@ use crate::explain::Route;
 use crate::os::{Bell, Epoll};
 use crate::tcp::{self, Tcp};
 use crate::{Address, Cause, Error, Result};
-
-/// How long a dropped transport waits for its last frames to be acknowledged.
-const DROP_PATIENCE: Duration = Duration::from_secs(2);
-const DROP_INTERVAL: Duration = Duration::from_micros(100);
 
 #[derive(Debug)]
 pub(crate) struct Network {
@@ -87,6 +82,11 @@ impl Network {
     /// Whether a link is on the fabric, or may yet be.
     pub(crate) fn may_have_device(&self, link: Link) -> bool {
         self.fabric.is_some() && self.reason(link).is_none()
+    }
+
+    /// Whether a device may still reach a user's buffer. On a closed link that ends in bounded time.
+    pub(crate) fn has_loans(&self) -> bool {
+        self.links.iter().flat_map(|links| links.table.iter()).any(Entry::has_loans)
     }
 
     /// The way that a link takes on the fabric, or why it uses its socket.
@@ -303,8 +303,9 @@ unsafe impl Transport for Network {
 
     fn close(&mut self, link: Link) -> bool {
         self.refused.take_if(|(refused, _)| *refused == link);
+        let may_withdraw = self.links.as_deref_mut().is_none_or(|it| it.close(&self.tcp, link));
         self.tcp.close(link);
-        self.links.as_deref_mut().is_none_or(|links| links.close(link))
+        may_withdraw
     }
 
     fn arm(&mut self) -> bool {
@@ -412,26 +413,10 @@ unsafe impl Transport for Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        let Some(links) = self.links.as_deref_mut() else { return };
-        for link in links.table.numbers() {
-            if links.table.get(link).is_some() {
-                self.tcp.close(link);
-                links.close(link);
-            }
-        }
-        let is_closing = |links: &Links, link| {
-            links.table.get(link).is_some_and(|entry| entry.phase == Phase::Closing)
-        };
-        let start = Instant::now();
-        for link in links.table.numbers() {
-            while is_closing(links, link) && start.elapsed() < DROP_PATIENCE {
-                if links.poll_queues().is_none() {
-                    thread::sleep(DROP_INTERVAL);
-                }
-            }
-            if is_closing(links, link) {
-                log::warn!("a peer has not confirmed this worker's last sends, which may be lost");
-            }
-        }
+        let Some(links) = self.links.as_deref() else { return };
+        let held: Vec<_> =
+            links.table.numbers().filter(|&it| links.table.get(it).is_some()).collect();
+        held.into_iter().for_each(|link| _ = self.close(link));
+        self.links.iter_mut().for_each(|links| links.linger());
     }
 }

@@ -16,6 +16,7 @@
 //!
 //! TCP stays on the loopback device. With `BELLWIRE_TEST_NAMESPACES` set, which needs root, a test for
 //! each transport runs only over TCP, and it and its peers are hosts on a private network.
+//! With `BELLWIRE_TEST_VERBS` set to an RDMA device, it runs only over that, at sizes for an emulator.
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part")]
 
@@ -46,6 +47,13 @@ const GREETING: u64 = u64::MAX;
 
 /// Runs a test once over each transport that joins two processes.
 pub(crate) fn on_each_transport(test: fn(&mut Scene)) {
+    if let Ok(device) = std::env::var("BELLWIRE_TEST_VERBS") {
+        return on(TransportKind::Verbs, move |scene| {
+            scene.settings = scene.settings.clone().rdma_devices([device]).rdma_receives(128);
+            scene.set("spin", "0");
+            test(scene);
+        });
+    }
     let transports = if net::is_wanted() { &[TransportKind::Tcp] } else { TRANSPORTS };
     transports.iter().for_each(|&transport| on(transport, test));
 }
@@ -116,6 +124,17 @@ impl Scene {
         if self.transport == TransportKind::Tcp { fewer } else { messages }
     }
 
+    /// `full`, or over verbs, which runs in an emulator, `small`.
+    pub(crate) fn sized<T>(&self, full: T, small: T) -> T {
+        if self.transport == TransportKind::Verbs { small } else { full }
+    }
+
+    /// Those of a test's variants that matter here. Only shared memory has more than the first `few`.
+    pub(crate) fn variants<T>(&self, all: impl IntoIterator<Item = T>, few: usize) -> Vec<T> {
+        let count = if self.transport == TransportKind::Shm { usize::MAX } else { few };
+        all.into_iter().take(count).collect()
+    }
+
     /// A worker in a context of its own.
     pub(crate) fn worker(&self) -> Worker {
         Context::with_settings(self.settings.clone()).unwrap().worker().unwrap()
@@ -152,7 +171,12 @@ impl Scene {
         });
         child.tell(peer::offset_of(role as *const ()));
         child.tell(worker.address());
-        (worker.recv::<u8>(GREETING, &mut []).unwrap().peer, child)
+        let peer = worker.recv::<u8>(GREETING, &mut []).unwrap().peer;
+        // The greeting may come before our own frames can go by RDMA.
+        if self.transport == TransportKind::Verbs {
+            while worker.progress() {}
+        }
+        (peer, child)
     }
 
     /// A new worker that one process has [joined](Self::join).

@@ -15,23 +15,26 @@ fn to_vec(view: View<'_>) -> Vec<u8> {
 fn every_length_arrives_in_order_in_place_or_by_a_claim() {
     const HEADERS: [usize; 3] = [0, 9, 1024];
     on_each_transport(|scene| {
-        let (mut worker, peer, child) = scene.pair(|_, worker, parent| {
+        let (mut worker, peer, child) = scene.pair(|scene, worker, parent| {
             for header_len in HEADERS {
                 let header = pattern(1, header_len);
                 let start =
                     |len| worker.start_send_active(parent, len as u16, &header, pattern(2, len));
-                let sends: Vec<_> = lengths().map(start).collect();
+                let sends: Vec<_> = lengths(scene).map(start).collect();
                 sends.into_iter().for_each(|send| worker.wait(send).0.unwrap());
             }
         });
+        let frame_bytes = match scene.transport {
+            TransportKind::Tcp => 64 << 10,
+            TransportKind::Verbs => 8240,
+            _ => 8 << 10,
+        };
         for header_len in HEADERS {
-            for len in lengths() {
+            for len in lengths(scene) {
                 let message = worker.recv_active();
                 assert_eq!((message.id(), message.sender()), (len as u16, peer));
                 assert_eq!(message.envelope().len, len);
                 assert_pattern(1, header_len, &to_vec(message.header()));
-                let frame_bytes =
-                    if scene.transport == TransportKind::Tcp { 64 << 10 } else { 8 << 10 };
                 assert_eq!(message.payload().is_some(), header_len + len <= frame_bytes);
                 message.payload().inspect(|&payload| assert_pattern(2, len, &to_vec(payload)));
                 let (claimed, mut bytes) = (message.claim().unwrap(), vec![0u8; len]);
@@ -73,12 +76,13 @@ fn a_server_replies_to_clients_that_it_never_connected_to() {
 #[test]
 fn a_kept_message_outlives_later_ones_and_its_worker_on_another_thread() {
     on_each_transport(|scene| {
-        let (mut worker, peer, child) = scene.pair(|_, worker, parent| {
-            for id in 0..2000 {
+        let (mut worker, peer, child) = scene.pair(|scene, worker, parent| {
+            for id in 0..scene.sized(2000, 300) {
                 worker.send_active(parent, id, b"head", &pattern(id.into(), id.into())).unwrap();
             }
         });
-        let mut kept: Vec<_> = (0..2000).map(|_| worker.recv_active().keep().unwrap()).collect();
+        let mut kept: Vec<_> =
+            (0..scene.sized(2000, 300)).map(|_| worker.recv_active().keep().unwrap()).collect();
         child.finish();
         let check = move |kept: Vec<bellwire::Kept>| {
             for message in kept {
@@ -86,7 +90,7 @@ fn a_kept_message_outlives_later_ones_and_its_worker_on_another_thread() {
                 assert_pattern(message.id().into(), message.id().into(), message.payload());
             }
         };
-        let late = kept.split_off(1000);
+        let late = kept.split_off(kept.len() / 2);
         std::thread::spawn(move || check(kept)).join().unwrap();
         drop(worker);
         std::thread::spawn(move || check(late)).join().unwrap();

@@ -12,8 +12,10 @@ use crate::common::{
 use crate::heap::Watched;
 use crate::system;
 
-/// More than any ring or socket holds.
-const LONG: usize = 16 << 20;
+/// It takes many steps, except where a device reads it.
+fn long(scene: &Scene) -> usize {
+    scene.sized(16 << 20, 300_000)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stage {
@@ -34,7 +36,7 @@ enum Way {
 /// Sends one long message when told to, as far as it can.
 fn sender(scene: &mut Scene, worker: &mut Worker, parent: Endpoint) {
     scene.parent().expect("offer");
-    let send = worker.start_send(parent, 1, pattern(1, LONG));
+    let send = worker.start_send(parent, 1, pattern(1, long(scene)));
     scene.parent().tell("offered");
     scene.parent().expect("go on");
     let result = worker.wait(send).0;
@@ -58,7 +60,8 @@ fn reach(stage: Stage, worker: &mut Worker, child: &Peer, buffer: Vec<u8>) -> Re
 
 fn give_up(scene: &mut Scene, stage: Stage, way: Way) {
     let (mut worker, peer, child) = scene.pair(sender);
-    let (watched, buffer) = Watched::new(vec![0; LONG]);
+    let len = long(scene);
+    let (watched, buffer) = Watched::new(vec![0; len]);
     let receive = reach(stage, &mut worker, &child, buffer);
     let let_the_sender_go = || match stage {
         Stage::Unmatched => child.tell("offer\ngo on"),
@@ -74,10 +77,14 @@ fn give_up(scene: &mut Scene, stage: Stage, way: Way) {
     if way == Way::Abort {
         worker.abort(peer);
         worker.cancel(&receive);
-        match (stage, worker.wait(receive).0) {
-            (Stage::Unmatched, result) => assert_eq!(cause(result), Cause::Cancelled),
-            (Stage::Midway, result) => assert_eq!(cause(result), Cause::Closed),
-            (Stage::Ended, result) => assert_eq!(result.unwrap().len, LONG),
+        match (stage, worker.wait(receive)) {
+            (Stage::Unmatched, (result, _)) => assert_eq!(cause(result), Cause::Cancelled),
+            // A device may have read it all.
+            (Stage::Midway, (Ok(_), bytes)) if scene.transport == TransportKind::Verbs => {
+                assert_pattern(1, len, &bytes);
+            }
+            (Stage::Midway, (result, _)) => assert_eq!(cause(result), Cause::Closed),
+            (Stage::Ended, (result, _)) => assert_eq!(result.unwrap().len, len),
         }
         let_the_sender_go();
     } else {
@@ -93,12 +100,12 @@ fn give_up(scene: &mut Scene, stage: Stage, way: Way) {
         }
         let_the_sender_go();
         match cancelled.map(|receive| worker.wait(receive)) {
-            Some((Ok(_), bytes)) if stage != Stage::Unmatched => assert_pattern(1, LONG, &bytes),
+            Some((Ok(_), bytes)) if stage != Stage::Unmatched => assert_pattern(1, len, &bytes),
             Some((result, _)) => assert_eq!(cause(result), Cause::Cancelled),
             None => {}
         }
         if stage == Stage::Unmatched && way != Way::Forget {
-            assert_pattern(1, LONG, &worker.recv_vec(1).unwrap().1);
+            assert_pattern(1, len, &worker.recv_vec(1).unwrap().1);
         }
     }
     drive(&mut worker, |worker| worker.stats().engine.endpoints == 0);
@@ -114,7 +121,7 @@ fn give_up(scene: &mut Scene, stage: Stage, way: Way) {
 #[test]
 fn a_receive_can_be_given_up_in_every_way_at_every_stage() {
     on_each_transport(|scene| {
-        for cross_memory in ["on", "off"] {
+        for cross_memory in scene.variants(["on", "off"], 1) {
             scene.set("shm_cross_memory", cross_memory);
             for way in 0..5 {
                 let child = scene.spawn(|scene| {

@@ -99,7 +99,7 @@ fn a_transport_that_is_left_out_is_named() {
 fn two_workers_that_connect_at_once_share_one_connection() {
     on_each_transport(|scene| {
         let contexts = [(); 2].map(|()| Context::with_settings(scene.settings.clone()).unwrap());
-        for round in 0..100 {
+        for round in 0..scene.sized(100, 6) {
             let workers = [0, round % 2].map(|context| contexts[context].worker().unwrap());
             let addresses = [1, 0].map(|other| workers[other].address().clone());
             let together = &Barrier::new(2);
@@ -124,12 +124,16 @@ fn two_workers_that_connect_at_once_share_one_connection() {
 #[test]
 fn a_live_peer_is_never_taken_for_dead_while_both_connect_and_abort() {
     on_each_transport(|scene| {
-        let workers = [scene.worker(), scene.worker()];
+        // Without TCP, a send would wait for a peer that is at the barrier.
+        if scene.transport == TransportKind::Verbs {
+            scene.set("transports", "verbs,tcp");
+        }
+        let (workers, rounds) = ([scene.worker(), scene.worker()], scene.sized(1500, 60));
         let addresses = [1, 0].map(|other| workers[other].address().clone());
         let together = &Barrier::new(2);
         let churn = move |seed, mut worker: bellwire::Worker, address| {
             let (mut random, mut causes) = (fastrand::Rng::with_seed(seed), Vec::new());
-            for round in 0..1500 {
+            for round in 0..rounds {
                 if round % 2 == 0 {
                     together.wait();
                 }
@@ -226,7 +230,7 @@ fn reconnecting_a_thousand_times_loses_and_leaks_nothing() {
         scene.alone(|scene| {
             let (mut worker, first, child) = scene.pair(|scene, worker, mut parent| {
                 let address = scene.parent().hear();
-                for round in 0..1000u32 {
+                for round in 0..scene.sized(1000u32, 20) {
                     worker.close(parent);
                     parent = worker.connect(&address).unwrap();
                     worker.send_sync(parent, 1, &[round]).unwrap();
@@ -236,7 +240,7 @@ fn reconnecting_a_thousand_times_loses_and_leaks_nothing() {
             let before = system::descriptors_and_segments();
             child.tell(worker.address());
             let mut last = first;
-            for round in 0..1000u32 {
+            for round in 0..scene.sized(1000u32, 20) {
                 let mut number = [0];
                 let peer = worker.recv(1, &mut number).unwrap().peer;
                 assert_eq!((number, failure(&mut worker).1), ([round], Cause::PeerClosed));

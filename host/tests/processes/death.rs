@@ -48,7 +48,8 @@ fn each_operation_with_a_dead_peer_fails_once_and_all_it_held_is_reclaimed() {
                 }
                 worker.recv::<u8>(4, &mut []).unwrap();
                 child.expect("ready");
-                let receives = [2, 8].map(|tag| {
+                // A device would read the first without its sender.
+                let receives = scene.sized([2, 8], [7, 8]).map(|tag| {
                     worker.start_recv(Filter::tag(tag).sent_by(peer), vec![0u8; 1 << 20])
                 });
                 let mut sends = vec![
@@ -110,7 +111,7 @@ fn a_peer_killed_at_any_moment_leaves_a_whole_prefix_of_its_messages() {
     const LENGTHS: [usize; 8] = [8, 8, 300, 8, 12_000, 8, 8, 200_000];
     on_each_transport(|scene| {
         let (mut worker, bystander, _child) = scene.pair(echo);
-        for round in 0..30 {
+        for round in 0..scene.sized(30, 3) {
             let (peer, child) = scene.join(&mut worker, |_, worker, parent| {
                 let bytes = pattern(1, 200_000);
                 for tag in 0.. {

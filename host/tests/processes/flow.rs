@@ -7,6 +7,9 @@ use bellwire::{Endpoint, Filter, Worker};
 use crate::common::{Peer, Scene, assert_pattern, drive, linger, on_each_transport, pattern};
 use crate::system;
 
+/// About what libibverbs and a worker's frame buffers take.
+const PINNED_BYTES: usize = 3 << 20;
+
 /// Polls, without waiting for any message, until the sender has had to wait.
 fn absorb(worker: &mut Worker, sender: &Peer) -> usize {
     drive(worker, |_| sender.has_spoken());
@@ -16,12 +19,13 @@ fn absorb(worker: &mut Worker, sender: &Peer) -> usize {
 
 #[test]
 fn a_flood_stays_in_budget_and_arrives_in_order() {
-    const MESSAGES: fn(&Scene) -> u64 = |scene| scene.scaled(10_000_000, 60_000);
-    const CREDIT: usize = 16384;
-    const LIMIT_BYTES: usize = 8 << 20;
+    const MESSAGES: fn(&Scene) -> u64 = |scene| scene.sized(scene.scaled(10_000_000, 60_000), 5000);
+    const ROUNDS: fn(&Scene) -> u64 = |scene| scene.sized(1000, 20);
     on_each_transport(|scene| {
-        scene.settings = scene.settings.clone().unexpected_limit(LIMIT_BYTES);
         scene.alone(|scene| {
+            let (credit, limit) = scene.sized((16384, 8 << 20), (1024, 512 << 10));
+            scene.settings = scene.settings.clone().unexpected_limit(limit);
+            scene.set("credit_messages", &credit.to_string());
             let resident = system::resident_bytes();
             let (mut worker, _, flooder) = scene.pair(|scene, worker, parent| {
                 let mut numbers = 0..MESSAGES(scene);
@@ -34,26 +38,26 @@ fn a_flood_stays_in_budget_and_arrives_in_order() {
                 }
                 numbers.for_each(|number| worker.send(parent, 1, &[number]).unwrap());
             });
-            assert!(absorb(&mut worker, &flooder) <= CREDIT, "the sender feels back-pressure");
-            assert!(worker.stats().engine.unexpected_messages <= CREDIT);
+            assert!(absorb(&mut worker, &flooder) <= credit, "the sender feels back-pressure");
+            assert!(worker.stats().engine.unexpected_messages <= credit);
 
             // A receiver that waits lets the flood rise, but only to its limit.
-            let (other, child) = scene.join(&mut worker, |_, worker, parent| {
-                for _ in 0..1000 {
+            let (other, child) = scene.join(&mut worker, |scene, worker, parent| {
+                for _ in 0..ROUNDS(scene) {
                     let bytes = worker.recv_vec(2).unwrap().1;
                     worker.send(parent, 3, &bytes).unwrap();
                 }
             });
             let echo = worker.start_recv(3, vec![0u8]);
-            drive(&mut worker, |worker| worker.stats().engine.unexpected_bytes >= LIMIT_BYTES);
+            drive(&mut worker, |worker| worker.stats().engine.unexpected_bytes >= limit);
             linger(&mut worker, Duration::from_millis(100));
             assert!(worker.cancel(&echo));
-            for round in 0..1000 {
+            for round in 0..ROUNDS(scene) {
                 worker.send(other, 2, &pattern(round, 100)).unwrap();
                 assert_pattern(round, 100, &worker.recv_vec(3).unwrap().1);
             }
             child.finish();
-            assert!(worker.stats().engine.unexpected_bytes < LIMIT_BYTES + LIMIT_BYTES / 8);
+            assert!(worker.stats().engine.unexpected_bytes < limit + limit / 8);
 
             for expected in 0..MESSAGES(scene) {
                 let mut number = [0];
@@ -62,14 +66,17 @@ fn a_flood_stays_in_budget_and_arrives_in_order() {
             }
             flooder.finish();
             let growth = system::resident_bytes() - resident;
-            assert!(growth < 3 * LIMIT_BYTES, "the receiver grew by {growth} bytes");
+            assert!(
+                growth < 3 * limit + scene.sized(0, PINNED_BYTES),
+                "the receiver grew by {growth} bytes"
+            );
         });
     });
 }
 
 #[test]
 fn a_flood_of_longer_or_active_messages_stays_within_its_bytes() {
-    const MESSAGES: u64 = 5000;
+    const MESSAGES: fn(&Scene) -> u64 = |scene| scene.sized(5000, 500);
     on_each_transport(|scene| {
         scene.set("credit_bytes", "1MiB");
         scene.set("credit_messages", "1024");
@@ -80,16 +87,16 @@ fn a_flood_of_longer_or_active_messages_stays_within_its_bytes() {
                     true => worker.start_send_active(parent, 1, b"", pattern(seed, 4096)),
                     false => worker.start_send(parent, 1, pattern(seed, 4096)),
                 };
-                let sends: Vec<_> = (0..MESSAGES).map(start).collect();
+                let sends: Vec<_> = (0..MESSAGES(scene)).map(start).collect();
                 worker.wait_timeout(sends.last().unwrap(), Duration::from_millis(100));
                 scene.parent().tell(worker.stats().engine.pending_requests);
                 sends.into_iter().for_each(|send| worker.wait(send).0.unwrap());
             });
             child.tell(is_active);
-            assert!(absorb(&mut worker, &child) >= MESSAGES as usize - 256);
+            assert!(absorb(&mut worker, &child) >= MESSAGES(scene) as usize - 256);
             let held = worker.stats().engine.unexpected_bytes;
             assert!(held < 3 << 19, "the receiver holds {held} bytes");
-            for seed in 0..MESSAGES {
+            for seed in 0..MESSAGES(scene) {
                 let mut bytes = [0u8; 4096];
                 if is_active {
                     let claimed = worker.recv_active().claim().unwrap();
@@ -106,8 +113,9 @@ fn a_flood_of_longer_or_active_messages_stays_within_its_bytes() {
 
 #[test]
 fn the_last_of_many_sends_can_be_received_first() {
-    const MESSAGES: fn(&Scene) -> u64 = |scene| scene.scaled(200_000, 25_000);
+    const MESSAGES: fn(&Scene) -> u64 = |scene| scene.sized(scene.scaled(200_000, 25_000), 1000);
     on_each_transport(|scene| {
+        scene.set("credit_messages", scene.sized("16384", "256"));
         let (mut worker, _, child) = scene.pair(|scene, worker, parent| {
             (0..MESSAGES(scene)).for_each(|tag| worker.send(parent, tag, &[!tag]).unwrap());
         });
@@ -122,6 +130,8 @@ fn the_last_of_many_sends_can_be_received_first() {
 
 #[test]
 fn every_way_of_waiting_gets_past_messages_that_nobody_wants() {
+    /// Past the credit, and past the first grant after that.
+    const UNWANTED: usize = 600;
     const WAYS: [fn(&mut Worker); 6] = [
         |worker| _ = worker.probe(2).unwrap(),
         |worker| drive(worker, |worker| worker.try_probe(2).unwrap().is_some()),
@@ -138,12 +148,12 @@ fn every_way_of_waiting_gets_past_messages_that_nobody_wants() {
         scene.set("credit_messages", "256");
         for wait in WAYS {
             let (mut worker, _, child) = scene.pair(|_, worker, parent| {
-                (0..2000).for_each(|_| worker.send(parent, 1, b"unwanted").unwrap());
+                (0..UNWANTED).for_each(|_| worker.send(parent, 1, b"unwanted").unwrap());
                 worker.send_active(parent, 2, b"", b"wanted").unwrap();
                 worker.send(parent, 2, b"wanted").unwrap();
             });
             wait(&mut worker);
-            assert!(worker.stats().engine.unexpected_messages >= 2000);
+            assert!(worker.stats().engine.unexpected_messages >= UNWANTED);
             drive(&mut worker, |worker| worker.try_probe(3).is_ok() && child.has_spoken());
             child.finish();
         }
@@ -152,10 +162,10 @@ fn every_way_of_waiting_gets_past_messages_that_nobody_wants() {
 
 #[test]
 fn two_peers_each_finish_their_sends_before_either_receives() {
-    fn exchange(worker: &mut Worker, peer: Endpoint) {
+    fn exchange(scene: &mut Scene, worker: &mut Worker, peer: Endpoint) {
         // The first is past the credit of a new connection, and the last past that of any.
         for (count, len) in [(1000, 12_000), (1000, 8), (20_000, 8)] {
-            let bytes = pattern(1, len);
+            let (count, bytes) = (count / scene.sized(1, 20), pattern(1, len));
             (0..count).for_each(|tag| worker.send(peer, tag, &bytes).unwrap());
             for tag in 0..count {
                 let (envelope, received) = worker.recv_vec(Filter::ANY).unwrap();
@@ -164,8 +174,9 @@ fn two_peers_each_finish_their_sends_before_either_receives() {
         }
     }
     on_each_transport(|scene| {
-        let (mut worker, peer, child) = scene.pair(|_, worker, parent| exchange(worker, parent));
-        exchange(&mut worker, peer);
+        scene.set("credit_messages", scene.sized("16384", "256"));
+        let (mut worker, peer, child) = scene.pair(exchange);
+        exchange(scene, &mut worker, peer);
         child.finish();
     });
 }
@@ -175,7 +186,7 @@ fn what_a_silent_sender_has_finished_arrives() {
     const LENGTHS: [usize; 4] = [8, 12_000, 0, 1 << 20];
     on_each_transport(|scene| {
         // The first burst has ended before any receive, and the second is more than a ring holds.
-        for (count, shapes) in [(8, 3), (5000, 3), (40, 4)] {
+        for (count, shapes) in [(8, 3), (scene.sized(5000, 200), 3), (scene.sized(40, 4), 4)] {
             let mut worker = scene.worker();
             let child = scene.spawn(|scene| {
                 let [count, shapes] = [(); 2].map(|()| scene.parent().hear::<usize>());

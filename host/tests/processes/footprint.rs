@@ -69,10 +69,10 @@ fn stream(scene: &Scene, worker: &mut Worker, peer: Endpoint, is_sender: bool) {
         worker.recv::<u8>(GO, &mut []).unwrap();
     };
     let all = [Traffic::Expected, Traffic::Unexpected, Traffic::Kept, Traffic::Active];
-    (0..40).for_each(|stamp| window(worker, all[stamp % 4], stamp));
+    (0..scene.sized(40, 4)).for_each(|stamp| window(worker, all[stamp % 4], stamp));
     for traffic in all {
         let before = (heap::allocations(), worker.stats().memory_calls);
-        (0..scene.scaled(1_000_000, 10_000) / WINDOW)
+        (0..scene.sized(scene.scaled(1_000_000, 10_000), 500) / WINDOW)
             .for_each(|stamp| window(worker, traffic, stamp));
         assert_eq!((heap::allocations(), worker.stats().memory_calls), before, "{traffic:?}");
     }
@@ -139,6 +139,8 @@ fn peers_that_have_gone_idle_hold_no_ring_and_little_memory() {
 #[test]
 fn a_dropped_context_leaves_no_thread_descriptor_or_segment() {
     on_each_transport(|scene| {
+        // Its thread and descriptor are the process's, and stay.
+        scene.set("memory_monitor", "off");
         scene.alone(|scene| {
             let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
             let before = system::descriptors_and_segments();

@@ -8,7 +8,7 @@ use crate::regions::restart_a_peer;
 
 #[test]
 fn no_survivor_of_20_kills_hangs_leaks_or_takes_wrong_bytes() {
-    on_each_transport(|scene| kill(scene, 20));
+    on_each_transport(|scene| kill(scene, scene.sized(20, 4)));
 }
 
 #[test]

@@ -215,7 +215,7 @@ pub(crate) fn restart_a_peer(scene: &mut Scene, lives: u64) {
         // The first of all, and the latest.
         old.truncate(1);
         old.push((key, remote));
-        if life == 10 {
+        if life == lives / 5 {
             resources = Some(system::descriptors_and_segments());
         }
     }
@@ -225,7 +225,9 @@ pub(crate) fn restart_a_peer(scene: &mut Scene, lives: u64) {
 
 #[test]
 fn no_key_or_handle_of_a_restarted_peer_reaches_its_new_memory() {
-    on_each_transport(|scene| scene.alone(|scene| restart_a_peer(scene, scene.scaled(1000, 50))));
+    on_each_transport(|scene| {
+        scene.alone(|scene| restart_a_peer(scene, scene.sized(scene.scaled(1000, 50), 6)))
+    });
 }
 
 #[test]

@@ -6,8 +6,10 @@ use crate::common::{Scene, assert_pattern, on, on_each_transport, pattern};
 use crate::regions_owner::context;
 use crate::system;
 
-/// The last needs a second segment.
-const SIZES: [usize; 5] = [0, 100, 100_001, (3 << 20) + 5, 17 << 20];
+fn sizes(scene: &Scene) -> impl Iterator<Item = usize> {
+    // The last needs a second segment.
+    [0, 100, 100_001, (3 << 20) + 5, 17 << 20].into_iter().take(scene.sized(5, 3))
+}
 
 fn filled(context: &Context, seed: u64, len: usize) -> Buffer {
     let mut buffer = context.buffer(len).unwrap();
@@ -26,7 +28,7 @@ fn dial(scene: &Scene) -> (Context, Worker, Endpoint) {
 /// Sends each size from a buffer to a buffer, from a buffer to a vector, and from a vector to a buffer.
 fn send_all(scene: &mut Scene) {
     let (context, mut worker, parent) = dial(scene);
-    for len in SIZES {
+    for len in sizes(scene) {
         let buffer = filled(&context, 1, len + 3);
         worker.send(parent, 1, &buffer[..len]).unwrap();
         worker.send(parent, 2, &buffer[3..]).unwrap();
@@ -39,7 +41,7 @@ fn receive_all(scene: &Scene) -> [u64; 2] {
     let (context, child) = (context(scene), scene.spawn(send_all));
     let (mut worker, mut streamed) = (context.worker().unwrap(), [0; 2]);
     child.tell(worker.address());
-    for len in SIZES {
+    for len in sizes(scene) {
         let (mut buffer, before) = (context.buffer(len + 2).unwrap(), worker.stats().engine);
         worker.recv(1, &mut buffer[1..]).unwrap();
         assert_pattern(1, len, &buffer[1..=len]);

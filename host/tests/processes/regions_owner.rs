@@ -3,9 +3,10 @@
 use std::fmt::Write;
 
 use bellwire::{
-    Access, Allocated, Context, Endpoint, Key, Path, Region, Registered, Remote, Rights,
+    Access, Address, Allocated, Context, Endpoint, Key, Path, Region, Registered, Remote, Rights,
     TransportKind, Worker,
 };
+use bellwire_core::Fault;
 
 use crate::common::{Peer, Scene, drive};
 
@@ -72,13 +73,16 @@ fn own(scene: &mut Scene) {
     let (context, line) = (context(scene), scene.parent());
     let (mut worker, mut regions) = (context.worker().unwrap(), Vec::<Memory>::new());
     line.tell(worker.address());
-    let parent = worker.recv::<u8>(CONTENTS, &mut []).unwrap().peer;
-    line.tell("ready");
+    let mut parent = Endpoint::NONE;
     loop {
         drive(&mut worker, |_| line.has_spoken());
         let command: String = line.hear();
         let numbers: Vec<usize> = command.split(' ').filter_map(|word| word.parse().ok()).collect();
         match (command.split(' ').next().unwrap(), &numbers[..]) {
+            ("meet", _) => {
+                parent = worker.recv::<u8>(CONTENTS, &mut []).unwrap().peer;
+                line.tell("ready");
+            }
             ("open", &[kind, len, rights]) => {
                 let rights = Rights::from_bits(rights as u8).unwrap();
                 regions.push(Memory::open(&context, KINDS[kind], len, rights));
@@ -107,15 +111,35 @@ pub(crate) struct Rig {
     pub(crate) owner: Peer,
     pub(crate) kind: Kind,
     pub(crate) transport: TransportKind,
+    pub(crate) address: Address,
 }
 
 impl Rig {
-    pub(crate) fn new(scene: &Scene, mut worker: Worker) -> Self {
-        let owner = scene.spawn(own);
-        let peer = worker.connect(&owner.hear()).unwrap();
-        worker.send::<u8>(peer, CONTENTS, &[]).unwrap();
-        owner.serve_until(&mut worker, "ready");
-        Self { worker, peer, owner, kind: Kind::Allocated, transport: scene.transport }
+    pub(crate) fn new(scene: &Scene, worker: Worker) -> Self {
+        let (owner, kind, transport) = (scene.spawn(own), Kind::Allocated, scene.transport);
+        let mut this =
+            Self { worker, peer: Endpoint::NONE, address: owner.hear(), owner, kind, transport };
+        this.connect();
+        this
+    }
+
+    fn connect(&mut self) {
+        self.owner.tell("meet");
+        self.peer = self.worker.connect(&self.address).unwrap();
+        self.worker.send::<u8>(self.peer, CONTENTS, &[]).unwrap();
+        self.owner.serve_until(&mut self.worker, "ready");
+    }
+
+    /// Connects again if a device has refused a key, which costs the endpoint. Nothing else may.
+    pub(crate) fn mend(&mut self) {
+        while self.worker.progress() {}
+        if let Some((_, cause)) = self.worker.next_failure() {
+            assert_eq!((self.transport, cause), (TransportKind::Verbs, Fault::RemoteAccess.into()));
+            drive(&mut self.worker, |worker| worker.stats().engine.endpoints == 0);
+            // This reports what the endpoint left unflushed, if anything, and a later one does not.
+            let _ = self.worker.flush_all();
+            self.connect();
+        }
     }
 
     pub(crate) fn key(&mut self, len: usize, rights: Rights) -> Key {
@@ -132,12 +156,25 @@ impl Rig {
         self.transport == TransportKind::Shm && self.kind != Kind::Registered
     }
 
+    /// How puts and gets should reach a region of the present kind.
+    pub(crate) fn copy_path(&self) -> Path {
+        match self.transport {
+            TransportKind::Verbs => Path::Nic,
+            _ if self.maps() => Path::Cpu,
+            _ => Path::Progress,
+        }
+    }
+
     /// Opens a region, and checks that it has the paths that it should.
     pub(crate) fn open(&mut self, len: usize, rights: Rights) -> Remote {
         let key = self.key(len, rights);
         let remote = self.worker.unpack(self.peer, &key).unwrap();
         let path = |is_cpu| if is_cpu { Path::Cpu } else { Path::Progress };
-        assert_eq!(remote.copy_path(), path(self.maps()));
+        let is_pinned = len != 0 && rights.intersects(Rights::READ | Rights::WRITE);
+        assert_eq!(
+            remote.copy_path(),
+            if is_pinned { self.copy_path() } else { path(self.maps()) }
+        );
         assert_eq!(remote.atomic_path(), path(self.maps() && self.kind == Kind::Allocated));
         assert_eq!(remote.as_ptr().is_some(), self.maps());
         remote

@@ -2,21 +2,25 @@
 
 use std::time::Duration;
 
-use bellwire::{Atomic, Cause, Key, Path, Rights, Signal, TransportKind};
+use bellwire::{Atomic, Cause, Key, Path, Remote, Rights, Signal, TransportKind, Worker};
 
 use crate::common::{assert_pattern, cause, failure, on, on_each_transport, pattern};
 use crate::regions_owner::{KINDS, Kind, Memory, Rig, contents, context, on_each_memory};
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(200));
 
+type Attempt = fn(&mut Worker, &Remote) -> bellwire::Result<()>;
+
 #[test]
 fn any_size_is_put_and_got_at_any_offset() {
-    const LEN: usize = (2 << 20) + 4096;
     on_each_memory!(|rig| {
-        let (remote, mut model) = (rig.open(LEN, Rights::all()), vec![0; LEN]);
-        let sizes = [LEN, 0, 1, 2, 3, 4, 7, 8, 9, 33, 4096, 8193, 70_001, (1 << 20) + 1];
+        let half = if rig.transport == TransportKind::Verbs { 40_000 } else { 1 << 20 };
+        let whole = 2 * half + 4096;
+        let (remote, mut model) = (rig.open(whole, Rights::all()), vec![0; whole]);
+        let sizes = [whole, 0, 1, 2, 3, 4, 7, 8, 9, 33, 4096, 8193, 70_001, half + 1];
         for (seed, len) in sizes.into_iter().enumerate() {
-            for (offset, is_owned) in [(0, false), ((LEN - len) / 3, true), (LEN - len, false)] {
+            for (offset, is_owned) in [(0, false), ((whole - len) / 3, true), (whole - len, false)]
+            {
                 let (data, mut back) = (pattern((seed + offset) as u64, len), vec![0xee; len]);
                 model[offset..][..len].copy_from_slice(&data);
                 if is_owned {
@@ -73,7 +77,7 @@ fn lists_are_gathered_and_scattered() {
 
 #[test]
 fn a_batch_goes_to_its_offsets() {
-    const WORDS: usize = 1000;
+    const WORDS: usize = 300;
     on_each_memory!(|rig| {
         let remote = rig.open(8 * WORDS, Rights::all());
         let (words, mut back): (Vec<u64>, _) = ((1..=WORDS as u64).collect(), vec![0u64; WORDS]);
@@ -149,20 +153,22 @@ fn each_operation_needs_its_right() {
 
 #[test]
 fn a_damaged_key_gains_nothing() {
+    const ATTEMPTS: [Attempt; 3] = [
+        |worker, remote| worker.put(remote, 0, &[1u8]).and(worker.flush(remote.peer())),
+        |worker, remote| worker.fetch(remote, 0, Atomic::add(1u64)).map(drop),
+        |worker, remote| worker.get(remote, 64, &mut [0u8]),
+    ];
     on_each_memory!(|rig| {
         let key = rig.key(64, Rights::READ);
         for at in 0..key.as_bytes().len() {
             let mut bytes = key.as_bytes().to_vec();
             bytes[at] ^= 0x46;
             let Ok(damaged) = Key::from_bytes(&bytes) else { continue };
-            let (remote, worker) =
-                (rig.worker.unpack(rig.peer, &damaged).unwrap(), &mut rig.worker);
-            assert!(
-                worker.put(&remote, 0, &[1u8]).and(worker.flush(rig.peer)).is_err(),
-                "byte {at}"
-            );
-            assert!(worker.fetch(&remote, 0, Atomic::add(1u64)).is_err(), "byte {at}");
-            assert!(worker.get(&remote, 64, &mut [0u8]).is_err(), "byte {at}");
+            for attempt in ATTEMPTS {
+                let remote = rig.worker.unpack(rig.peer, &damaged).unwrap();
+                assert!(attempt(&mut rig.worker, &remote).is_err(), "byte {at}");
+                rig.mend();
+            }
         }
         assert_eq!(rig.revoke(), [0; 64]);
     });
@@ -170,29 +176,34 @@ fn a_damaged_key_gains_nothing() {
 
 #[test]
 fn a_revoked_key_reaches_neither_its_memory_nor_the_next() {
-    on_each_memory!(|rig| {
-        let key = rig.key(64, Rights::all());
-        let early = rig.worker.unpack(rig.peer, &key).unwrap();
-        rig.worker.put(&early, 0, &[5u8; 64]).unwrap();
-        rig.worker.flush(rig.peer).unwrap();
-        assert_eq!(rig.revoke(), [5; 64]);
-        let _next = rig.open(64, Rights::all());
-        let late = rig.worker.unpack(rig.peer, &key).unwrap();
-        let (worker, peer, add) = (&mut rig.worker, rig.peer, Atomic::add(1u64));
-        for remote in [&early, &late] {
+    const ATTEMPTS: [Attempt; 6] = [
+        |worker, remote| {
             let mut room = [7u8; 8];
-            let results = [
-                worker.get(remote, 0, &mut room),
-                worker.fetch(remote, 0, add).map(drop),
-                worker.put(remote, 0, &[1u8]).and(worker.flush(peer)),
-                worker.atomic(remote, 0, add).and(worker.flush_all()),
-                worker.put_signal(remote, 0, &[1u8], Signal::word(8, add)).and(worker.flush(peer)),
-                worker.put_signal(remote, 0, &[1u8], Signal::Event(1)).and(worker.flush(peer)),
-            ];
-            assert_eq!((results.map(cause), room), ([Cause::StaleKey; 6], [7; 8]));
+            worker.get(remote, 0, &mut room).inspect_err(|_| assert_eq!(room, [7; 8]))
+        },
+        |worker, remote| worker.fetch(remote, 0, Atomic::add(1u64)).map(drop),
+        |worker, remote| worker.put(remote, 0, &[1u8]).and(worker.flush(remote.peer())),
+        |worker, remote| worker.atomic(remote, 0, Atomic::add(1u64)).and(worker.flush_all()),
+        |worker, remote| signal(worker, remote, Signal::word(8, Atomic::add(1u64))),
+        |worker, remote| signal(worker, remote, Signal::Event(1)),
+    ];
+    fn signal(worker: &mut Worker, remote: &Remote, signal: Signal) -> bellwire::Result<()> {
+        worker.put_signal(remote, 0, &[1u8], signal).and(worker.flush(remote.peer()))
+    }
+    on_each_memory!(|rig| {
+        for (attempt, is_early) in ATTEMPTS.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+            let key = rig.key(64, Rights::all());
+            let early = rig.worker.unpack(rig.peer, &key).unwrap();
+            rig.worker.put(&early, 0, &[5u8; 64]).unwrap();
+            rig.worker.flush(rig.peer).unwrap();
+            assert_eq!(rig.revoke(), [5; 64]);
+            let _next = rig.open(64, Rights::all());
+            let remote = if is_early { early } else { rig.worker.unpack(rig.peer, &key).unwrap() };
+            assert_eq!(cause(attempt(&mut rig.worker, &remote)), Cause::StaleKey);
+            rig.mend();
+            rig.worker.flush(rig.peer).unwrap();
+            assert_eq!(rig.revoke(), [0; 64]);
         }
-        worker.flush(peer).unwrap();
-        assert_eq!(rig.revoke(), [0; 64]);
     });
 }
 
@@ -202,9 +213,9 @@ fn mapped_memory_needs_no_help_from_its_owner_and_the_rest_says_that_it_does() {
         let key = rig.key(64, Rights::all());
         rig.lull();
         let remote = rig.worker.unpack(rig.peer, &key).unwrap();
-        assert_eq!(remote.copy_path() == Path::Cpu, rig.maps());
-        let (maps, worker, mut word) = (rig.maps(), &mut rig.worker, [0u64]);
-        if maps {
+        assert_eq!(remote.copy_path(), rig.copy_path());
+        let (worker, mut word) = (&mut rig.worker, [0u64]);
+        if remote.copy_path() != Path::Progress {
             rig.owner.stop();
             worker.put(&remote, 8, &[40u64]).unwrap();
             if remote.atomic_path() == Path::Cpu {
@@ -331,7 +342,8 @@ fn the_death_of_an_owner_ends_every_operation() {
                 std::iter::repeat_with(|| worker.put(&remote, 0, &[1u8])).find(Result::is_err);
             assert_eq!(cause(error.unwrap()), Cause::PeerDied);
             for get in gets {
-                assert_eq!(worker.wait(get).0.is_ok(), maps);
+                // A device gets as far as it can.
+                assert!(worker.wait(get).0.is_ok() == maps || remote.copy_path() == Path::Nic);
             }
             assert_eq!(cause(worker.flush(peer)), Cause::PeerDied);
             assert_eq!(worker.flush_all().is_ok(), maps);

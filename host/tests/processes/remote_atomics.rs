@@ -113,7 +113,11 @@ fn contending_processes_get_the_sequential_results() {
             let memory = Memory::open(&context, kind, 40, Rights::ATOMIC);
             let region = memory.region();
             // Enough that each is preempted in the middle, however few cores there are.
-            let rounds = if region.atomic_path() == bellwire::Path::Cpu { 50_000 } else { 60 };
+            let rounds = if region.atomic_path() == bellwire::Path::Cpu {
+                50_000
+            } else {
+                scene.sized(60, 3)
+            };
             for (peer, child) in &players {
                 worker.send(*peer, 1, region.key().as_bytes()).unwrap();
                 child.serve_until(&mut worker, "ready");

@@ -54,11 +54,11 @@ fn no_wake_up_is_lost_on_a_tiny_ring() {
         scene.set("shm_lane_slots", "2");
         scene.set("credit_messages", "256");
         // A lane that stays, one that is taken back all the time, and none.
-        for (lanes, idle, messages) in [(1, "1s", 100_000), (1, "50us", 20_000), (0, "1s", 20_000)]
-        {
+        let all = [(1, "1s", 100_000), (1, "50us", 20_000), (0, "1s", 20_000)];
+        for (lanes, idle, messages) in scene.variants(all, 1) {
             scene.settings = scene.settings.clone().shm_lanes(lanes);
             scene.set("shm_idle_time", idle);
-            let messages = scene.scaled(messages, messages / 20);
+            let messages = scene.sized(scene.scaled(messages, 7000), 600);
             let (mut worker, peer, child) =
                 scene.pair(|scene, worker, parent| trade(worker, parent, 1, scene.parent().hear()));
             child.tell(messages);
@@ -71,6 +71,8 @@ fn no_wake_up_is_lost_on_a_tiny_ring() {
 #[test]
 fn an_idle_worker_is_never_woken() {
     on_each_transport(|scene| {
+        // Over RDMA it is the worker that probes its peers, four times in this.
+        scene.set("peer_timeout", "1h");
         scene.alone(|scene| {
             let (mut worker, quiet, quiet_child) = scene.pair(echo);
             let (closed, child) = scene.join(&mut worker, echo);
@@ -158,11 +160,11 @@ fn two_threads_that_wake_each_other_miss_nothing() {
     on_each_transport(|scene| {
         scene.set("spin", "0");
         let (workers, turn) = ([scene.worker(), scene.worker()], &AtomicU32::new(0));
-        let wakers = [workers[1].waker(), workers[0].waker()];
+        let (wakers, turns) = ([workers[1].waker(), workers[0].waker()], scene.sized(10_000, 200));
         thread::scope(|scope| {
             for ((side, mut worker), other) in (0..).zip(workers).zip(wakers) {
                 scope.spawn(move || {
-                    for ours in (side..10_000).step_by(2) {
+                    for ours in (side..turns).step_by(2) {
                         while turn.load(Relaxed) != ours {
                             match side {
                                 0 => assert!(worker.wait_for_event(None)),
@@ -175,14 +177,13 @@ fn two_threads_that_wake_each_other_miss_nothing() {
                 });
             }
         });
-        assert_eq!(turn.load(Relaxed), 10_000);
+        assert_eq!(turn.load(Relaxed), turns);
     });
 }
 
 #[test]
 fn many_processes_on_one_core_all_talk_to_each_other() {
     const RANKS: usize = 12;
-    const ROUNDS: usize = 100;
 
     fn rank(scene: &mut Scene) {
         let mut worker = scene.worker();
@@ -190,7 +191,7 @@ fn many_processes_on_one_core_all_talk_to_each_other() {
         let addresses: [Address; RANKS] = std::array::from_fn(|_| scene.parent().hear());
         let peers = addresses.each_ref().map(|address| worker.connect(address).unwrap());
         let ours = addresses.iter().position(|address| address == worker.address()).unwrap();
-        for round in 0..ROUNDS {
+        for round in 0..scene.sized(100, 2) {
             let words = if round % 20 == 0 { 5000 } else { 1 };
             let sends = peers.map(|peer| worker.start_send(peer, round as u64, vec![ours; words]));
             let (mut buffer, mut senders) = (vec![0; words], [0; RANKS]);

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use bellwire::{Cause, Error, Filter};
 
-use crate::common::{assert_pattern, cause, drive, on_each_transport, pattern};
+use crate::common::{Scene, assert_pattern, cause, drive, on_each_transport, pattern};
 
 /// Both sides of each power of two, since every protocol changes at one.
-pub(crate) fn lengths() -> impl Iterator<Item = usize> {
-    let edges = (7..=21).flat_map(|shift| [(1 << shift) - 1, 1 << shift, (1 << shift) + 1]);
-    (0..=72).chain(edges).chain([24 << 10, 100_003, (17 << 20) + 5])
+pub(crate) fn lengths(scene: &Scene) -> impl Iterator<Item = usize> + use<> {
+    let edges = (7..=scene.sized(21, 16)).map(|shift| 1 << shift);
+    let others = [24 << 10, 100_003, scene.sized(17 << 20, 1 << 20) + 5];
+    (0..=72).chain(edges.flat_map(|edge| [edge - 1, edge, edge + 1])).chain(others)
 }
 
 #[test]
@@ -19,14 +20,14 @@ fn every_length_arrives_expected_and_unexpected() {
         for (threshold, cross_memory) in [("16k", "on"), ("0", "on"), ("64k", "off")] {
             scene.set("rendezvous_threshold", threshold);
             scene.set("shm_cross_memory", cross_memory);
-            let (mut worker, peer, child) = scene.pair(|_, worker, parent| {
-                for len in lengths() {
+            let (mut worker, peer, child) = scene.pair(|scene, worker, parent| {
+                for len in lengths(scene) {
                     let (envelope, bytes) = worker.recv_vec(1).unwrap();
                     assert_eq!((envelope.peer, envelope.tag, envelope.len), (parent, 1, len));
                     worker.send(parent, 2, &bytes).unwrap();
                 }
             });
-            for len in lengths() {
+            for len in lengths(scene) {
                 let echo = worker.start_recv(2, vec![0xee_u8; len + 3]);
                 worker.send(peer, 1, &pattern(len as u64, len)).unwrap();
                 let (envelope, bytes) = worker.wait(echo);
@@ -43,7 +44,7 @@ fn a_worker_sends_every_length_to_itself() {
     on_each_transport(|scene| {
         let mut worker = scene.worker();
         let itself = worker.connect(&worker.address().clone()).unwrap();
-        for len in lengths() {
+        for len in lengths(scene) {
             let send = worker.start_send(itself, 1, pattern(1, len));
             let (envelope, bytes) = worker.recv_vec(1).unwrap();
             assert_eq!(envelope.peer, itself);
@@ -57,13 +58,13 @@ fn a_worker_sends_every_length_to_itself() {
 fn long_and_short_messages_match_in_the_order_of_sending() {
     const LENGTHS: [usize; 6] = [1 << 20, 8, 12_000, 0, 40_000, 300];
     on_each_transport(|scene| {
-        let (mut worker, _, child) = scene.pair(|_, worker, parent| {
-            let sends: Vec<_> = (0..300)
+        let (mut worker, _, child) = scene.pair(|scene, worker, parent| {
+            let sends: Vec<_> = (0..scene.sized(300, 18))
                 .map(|n| worker.start_send(parent, n, pattern(n, LENGTHS[n as usize % 6])))
                 .collect();
             sends.into_iter().for_each(|send| worker.wait(send).0.unwrap());
         });
-        for n in 0..300 {
+        for n in 0..scene.sized(300, 18) {
             let (envelope, bytes) = worker.recv_vec(Filter::ANY).unwrap();
             assert_eq!(envelope.tag, n);
             assert_pattern(n, LENGTHS[n as usize % 6], &bytes);
@@ -106,7 +107,9 @@ fn truncation_gives_the_real_length_and_harms_nothing_else() {
     const CASES: [(usize, usize); 6] =
         [(1, 0), (9, 8), (12_000, 100), (12_000, 9000), (1 << 20, 0), (1 << 20, 300_000)];
     on_each_transport(|scene| {
-        for (is_expected, cross_memory) in [(true, "on"), (false, "on"), (false, "off")] {
+        for (is_expected, cross_memory) in
+            scene.variants([(true, "on"), (false, "on"), (false, "off")], 2)
+        {
             scene.set("shm_cross_memory", cross_memory);
             let (mut worker, peer, child) = scene.pair(|_, worker, parent| {
                 for (len, _) in CASES {

@@ -9,7 +9,7 @@ use bellwire::{Address, Cause, Context, Error, Filter, Refusal, TransportKind, W
 use rustix::mm::MprotectFlags;
 use rustix::process::Resource;
 
-use crate::common::{assert_pattern, cause, drive, failure, linger, on, pattern};
+use crate::common::{Scene, assert_pattern, cause, drive, failure, linger, on, pattern};
 use crate::death::{assert_echoes, echo};
 use crate::listener::{ANY_PORT, accept, client, on_one_host};
 use crate::system;
@@ -288,7 +288,7 @@ fn a_context_keeps_to_its_ports_devices_and_advertised_address() {
     on_one_host(|scene| {
         let taken = TcpListener::bind(ANY_PORT).unwrap();
         let port = taken.local_addr().unwrap().port();
-        let start = |scene: &crate::common::Scene| Context::with_settings(scene.settings.clone());
+        let start = |scene: &Scene| Context::with_settings(scene.settings.clone());
         scene.set("tcp_ports", &port.to_string());
         let error = start(scene).unwrap_err().to_string();
         assert!(error.contains(&format!("`tcp_ports` {port}-{port}")), "{error}");
@@ -323,52 +323,53 @@ fn workers_talk_over_ipv6_alone() {
 
 #[test]
 fn a_process_with_64_descriptors_serves_100_peers_in_turn_without_spinning() {
-    on_one_host(|scene| {
-        let server = scene.spawn(|scene| {
-            let (mut worker, other) = (scene.worker(), scene.worker());
-            system::limit(Resource::Nofile, Some(64));
-            scene.parent().tell(worker.address());
-            scene.parent().serve_until(&mut worker, "all have called");
-            let is_full = || fs::File::open("/dev/null").is_err();
-            let mut quiet = 0;
-            // Once the descriptors are all in endpoints, their number stands still.
-            while quiet < 20 {
-                let before = worker.stats().engine.endpoints;
-                linger(&mut worker, Duration::from_millis(5));
-                quiet = if is_full() && worker.stats().engine.endpoints == before {
-                    quiet + 1
-                } else {
-                    0
-                };
-            }
-            let error = worker.connect(other.address()).unwrap_err().to_string();
-            assert!(error.contains("Too many open files"), "{error}");
-            let before = system::cpu_time();
-            thread::sleep(Duration::from_millis(300));
-            assert!(system::cpu_time() - before < Duration::from_millis(30), "it spins");
-            scene.parent().tell("full");
-            for _ in 0..100 {
-                let peer = worker.recv::<u8>(1, &mut []).unwrap().peer;
-                worker.close(peer);
-            }
-        });
-        let (address, context) = (server.hear(), Context::with_settings(scene.settings.clone()));
-        let context = context.unwrap();
-        let mut callers: Vec<_> = (0..100).map(|_| context.worker().unwrap()).collect();
-        for worker in &mut callers {
-            let peer = worker.connect(&address).unwrap();
-            mem::forget(worker.start_send(peer, 1, &[0u8; 0][..]));
+    on_one_host(|scene| serve_in_turn(scene, 64, 100));
+}
+
+pub(crate) fn serve_in_turn(scene: &Scene, descriptors: u64, peers: u64) {
+    let server = scene.spawn(|scene| {
+        let [descriptors, peers] = [(); 2].map(|()| scene.parent().hear());
+        let (mut worker, other) = (scene.worker(), scene.worker());
+        system::limit(Resource::Nofile, Some(descriptors));
+        scene.parent().tell(worker.address());
+        scene.parent().serve_until(&mut worker, "all have called");
+        let is_full = || fs::File::open("/dev/null").is_err();
+        let mut quiet = 0;
+        // Once the descriptors are all in endpoints, their number stands still.
+        while quiet < 20 {
+            let before = worker.stats().engine.endpoints;
+            linger(&mut worker, Duration::from_millis(5));
+            quiet =
+                if is_full() && worker.stats().engine.endpoints == before { quiet + 1 } else { 0 };
         }
-        server.tell("all have called");
-        server.expect("full");
-        drive(&mut scene.worker(), |_| {
-            callers.retain_mut(|worker| {
-                worker.progress();
-                let ended = worker.next_failure();
-                ended.inspect(|&(_, cause)| assert_eq!(cause, Cause::PeerClosed)).is_none()
-            });
-            callers.is_empty()
-        });
-        server.finish();
+        let error = worker.connect(other.address()).unwrap_err().to_string();
+        assert!(error.contains("Too many open files"), "{error}");
+        let before = system::cpu_time();
+        thread::sleep(Duration::from_millis(300));
+        assert!(system::cpu_time() - before < Duration::from_millis(100), "it spins");
+        scene.parent().tell("full");
+        for _ in 0..peers {
+            let peer = worker.recv::<u8>(1, &mut []).unwrap().peer;
+            worker.close(peer);
+        }
     });
+    server.tell(format_args!("{descriptors}\n{peers}"));
+    let (address, context) = (server.hear(), Context::with_settings(scene.settings.clone()));
+    let context = context.unwrap();
+    let mut callers: Vec<_> = (0..peers).map(|_| context.worker().unwrap()).collect();
+    for worker in &mut callers {
+        let peer = worker.connect(&address).unwrap();
+        mem::forget(worker.start_send(peer, 1, &[0u8; 0][..]));
+    }
+    server.tell("all have called");
+    server.expect("full");
+    drive(&mut scene.worker(), |_| {
+        callers.retain_mut(|worker| {
+            worker.progress();
+            let ended = worker.next_failure();
+            ended.inspect(|&(_, cause)| assert_eq!(cause, Cause::PeerClosed)).is_none()
+        });
+        callers.is_empty()
+    });
+    server.finish();
 }

@@ -1,6 +1,7 @@
 //! Settings, the choice of a path, regions and limits.
 
 use std::process::Command;
+use std::time::Duration;
 
 use bellwire::TransportKind::{Tcp, Verbs};
 use bellwire::{BulkPath, Cause, Context, Path, Refusal, Rights};
@@ -8,10 +9,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
+use super::{complaint, settings};
 use crate::common::{
-    Warnings, assert_echoes, assert_pattern, cause, drive, echo, failure, on, pattern,
+    Warnings, assert_echoes, assert_pattern, cause, drive, echo, failure, linger, on, pattern,
 };
-use crate::verbs::{complaint, settings};
+use crate::listener::{ANY_PORT, accept, client};
 
 const LONG: usize = 300_000;
 
@@ -78,6 +80,44 @@ fn one_worker_takes_the_best_path_to_each_peer() {
         assert_eq!(failure(&mut worker), (near, Cause::PeerDied));
         assert_echoes(&mut worker, far);
     });
+}
+
+#[test]
+#[ignore = "needs soft-RoCE"]
+fn a_listeners_client_moves_to_the_fabric() {
+    on(Verbs, |scene| {
+        let mut server = scene.worker();
+        let listener = server.listen(ANY_PORT).unwrap();
+        let child = client(scene, listener.address());
+        let peer = accept(&mut server, &listener);
+        assert_echoes(&mut server, peer);
+        assert_eq!(server.explain(peer).unwrap().transport, Verbs);
+        server.close(peer);
+        child.finish();
+    });
+}
+
+#[test]
+#[ignore = "needs soft-RoCE"]
+fn a_put_waits_for_a_lane_that_is_coming_up_and_then_needs_no_owner() {
+    let context = Context::with_settings(settings().transports([Verbs, Tcp])).unwrap();
+    let region = context.register(vec![0u64], Rights::all()).unwrap();
+    let (mut worker, mut owner) = (context.worker().unwrap(), context.worker().unwrap());
+    let peer = worker.connect(owner.address()).unwrap();
+    worker.send(peer, 1, b"by the socket").unwrap();
+    let remote = worker.unpack(peer, region.key()).unwrap();
+    assert_eq!((worker.explain(peer).unwrap().transport, remote.copy_path()), (Tcp, Path::Nic));
+    let put = worker.start_put(&remote, 0, vec![7u64]);
+    // A put in frames would be served here.
+    owner.recv_vec(1).unwrap();
+    linger(&mut owner, Duration::from_millis(50));
+    assert_eq!(region.load::<u64>(0).unwrap(), 0);
+    drive(&mut worker, |worker| {
+        owner.progress();
+        worker.test(&put)
+    });
+    worker.wait(put).0.and(worker.flush(peer)).unwrap();
+    assert_eq!(region.load::<u64>(0).unwrap(), 7);
 }
 
 #[test]

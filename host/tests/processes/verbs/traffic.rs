@@ -1,10 +1,16 @@
-//! Huge messages, floods, kills and forks.
+//! Huge messages, floods, drops and forks.
+
+use std::thread;
+use std::time::Duration;
 
 use bellwire::TransportKind::Verbs;
-use bellwire::{Cause, Endpoint, Worker};
+use bellwire::{Cause, Context, Endpoint, Worker};
 
-use crate::common::{assert_pattern, cause, drive, failure, on, pattern};
+use crate::common::{Scene, Warnings, assert_pattern, cause, drive, echo, failure, on, pattern};
 use crate::system::check;
+
+/// Within one link's credit for frames.
+const BURST: u64 = 55;
 
 fn await_both_lanes(worker: &mut Worker, peer: Endpoint) {
     drive(worker, |worker| worker.explain(peer).unwrap().ports.len() == 2);
@@ -82,10 +88,83 @@ fn floods_from_several_peers_wait_for_a_receiver_that_is_away() {
     });
 }
 
+/// Three senders whose ended sends are more than the receiver's queue holds.
+fn overfill(scene: &mut Scene) -> (Worker, [Worker; 3]) {
+    scene.settings = scene.settings.clone().rdma_receives(128).rdma_lanes(1);
+    let context = Context::with_settings(scene.settings.clone()).unwrap();
+    let mut receiver = context.worker().unwrap();
+    let senders = [(); 3].map(|()| {
+        let mut sender = context.worker().unwrap();
+        let peer = sender.connect(receiver.address()).unwrap();
+        let greeting = sender.start_send_sync(peer, 0, vec![0u8]);
+        let _receive = receiver.start_recv(0, vec![0u8]);
+        drive(&mut sender, |sender| {
+            receiver.progress();
+            sender.test(&greeting)
+        });
+        (sender, peer)
+    });
+    let send = |(mut sender, peer): (Worker, _)| {
+        (0..BURST).for_each(|number| sender.send(peer, 1, &[number]).unwrap());
+        sender
+    };
+    (receiver, senders.map(send))
+}
+
 #[test]
 #[ignore = "needs soft-RoCE"]
-fn no_survivor_of_3_kills_hangs_leaks_or_takes_wrong_bytes() {
-    on(Verbs, |scene| crate::killer::kill(scene, 3));
+fn a_dropped_worker_waits_for_a_receiver_whose_queue_is_empty() {
+    on(Verbs, |scene| {
+        let (mut receiver, senders) = overfill(scene);
+        let dropping = thread::spawn(move || drop(senders));
+        thread::sleep(Duration::from_millis(300));
+        assert!(!dropping.is_finished());
+        (0..3 * BURST).for_each(|_| _ = receiver.recv(1, &mut [0u64]).unwrap());
+        assert_eq!([(); 3].map(|()| failure(&mut receiver).1), [Cause::PeerClosed; 3]);
+        dropping.join().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs soft-RoCE"]
+fn both_sides_hear_of_sends_that_a_dropped_worker_gives_up() {
+    on(Verbs, |scene| {
+        scene.set("peer_timeout", "2s");
+        scene.set("rdma_timeout", "130ms");
+        scene.alone(|scene| {
+            let ((mut receiver, [_first, _second, last]), warnings) =
+                (overfill(scene), Warnings::record());
+            drop(last);
+            let warnings = warnings.so_far();
+            assert!(warnings.iter().any(|it| it.contains("may be lost")), "{warnings:?}");
+            assert_eq!(failure(&mut receiver).1, Cause::PeerSilent);
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs soft-RoCE"]
+fn a_worker_that_has_not_noticed_a_death_is_dropped_without_a_wait_or_a_warning() {
+    on(Verbs, |scene| {
+        // Neither the device nor the drop would ever give up.
+        scene.settings = scene.settings.clone().rdma_retries(7).rdma_lanes(1);
+        scene.set("peer_timeout", "1h");
+        scene.alone(|scene| {
+            let ((worker, _, child), warnings) = (scene.pair(echo), Warnings::record());
+            child.kill();
+            drop(worker);
+            assert_eq!(warnings.so_far(), [""; 0]);
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs soft-RoCE"]
+fn a_process_with_32_descriptors_serves_24_peers_in_turn_without_spinning() {
+    on(Verbs, |scene| {
+        scene.settings = scene.settings.clone().rdma_receives(128).rdma_devices(["rxe0"]);
+        crate::tcp::serve_in_turn(scene, 32, 24);
+    });
 }
 
 /// The cache keeps the first registration of the buffer, whose pages the child then shares.

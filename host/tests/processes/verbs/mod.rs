@@ -1,13 +1,18 @@
-//! A program that names RDMA where there is none.
+//! What is particular to RDMA, and a program that names it where there is none.
+
+#[cfg(feature = "verbs")]
+mod fabric;
+#[cfg(feature = "verbs")]
+mod traffic;
 
 use bellwire::TransportKind::{Tcp, Verbs};
 use bellwire::{Context, Error, Settings};
 
-pub(crate) fn settings() -> Settings {
+fn settings() -> Settings {
     Settings::default().net_devices(["lo"])
 }
 
-pub(crate) fn complaint(settings: Settings) -> String {
+fn complaint(settings: Settings) -> String {
     Context::with_settings(settings).and_then(|context| context.worker()).unwrap_err().to_string()
 }
 
