@@ -110,6 +110,13 @@ fn only_tagged_messages_may_lie_in_buffers_from_the_allocator() {
 }
 
 #[test]
+fn a_warm_up_may_outlast_the_timed_part() {
+    let arguments = ["--test=tag_lat,tag_bw", "--size=0,64k", "--warm-up=32m", "--seconds=1e-6"];
+    let rows = rows(&arguments, &[]);
+    assert!(rows.len() == 4 && rows.iter().all(|row| row["latency_ns"].as_f64() > Some(0.0)));
+}
+
+#[test]
 fn an_atomic_is_measured_in_the_sizes_that_it_has() {
     for transport in ["--transport=shm", "--transport=tcp"] {
         let rows = rows(&[transport, "--test=fadd_lat", "--size=2,4,8,4k", "--seconds=0.002"], &[]);

@@ -66,6 +66,10 @@ pub(crate) struct Options {
     /// The timed part of each case
     #[arg(long, default_value = "0.2", value_parser = parse_seconds, allow_negative_numbers = true)]
     seconds: Duration,
+    /// Move at least this many bytes between two processes before the timed part. A ring's pages are
+    /// slow until they have been used once
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
+    warm_up: usize,
     /// Print one JSON object a line instead of a table
     #[arg(long)]
     json: bool,
@@ -201,6 +205,7 @@ fn lead_pair(options: &Options, cases: Vec<(Test, usize)>) -> Result<()> {
     pair.agree([options.allocator.into(), 0])?;
     for (test, size) in cases {
         report.begin(test, size);
+        pair.warm_messages = options.warm_up.checked_div(size).unwrap_or(0);
         pair.agree([test as u64, size as u64])?;
         report.row(&run(&mut pair, test, size, options.allocator, options.seconds)?)?;
     }

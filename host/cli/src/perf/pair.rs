@@ -35,6 +35,8 @@ pub(super) struct Link {
 
 pub(super) struct Pair {
     pub(super) link: Link,
+    /// How many messages a warm-up has at least. Only the leader's counts.
+    pub(super) warm_messages: usize,
     step: u64,
     /// The follower lives until its input ends, and the thread until the follower does.
     follower: Option<(ChildStdin, JoinHandle<()>)>,
@@ -62,7 +64,7 @@ pub(super) fn context(transport: TransportKind) -> Result<Context> {
 
 impl Pair {
     pub(super) fn new(link: Link, is_over: Arc<AtomicBool>) -> Self {
-        Self { link, step: 0, follower: None, is_over }
+        Self { link, warm_messages: 0, step: 0, follower: None, is_over }
     }
 
     pub(super) fn lead(transport: TransportKind) -> Result<Self> {
@@ -126,11 +128,13 @@ impl Pair {
         Ok(words)
     }
 
-    /// Runs batches of steps for about `duration`, and returns the mean time of a step, up to the
-    /// moment when both sides have finished. The first batch is sized by `expected_ns` a step.
+    /// Runs batches of steps for about `duration`, and at least up to the step `until`. Returns the mean
+    /// time of a step, up to the moment when both sides have finished. The first batch is sized by
+    /// `expected_ns` a step.
     fn phase(
         &mut self,
         duration: Duration,
+        until: u64,
         expected_ns: f64,
         mut step: impl FnMut(&mut Link, u64) -> Result<()>,
     ) -> Result<f64> {
@@ -140,7 +144,7 @@ impl Pair {
             // Half of what is left, so that a change of pace cannot make the phase much too long.
             let wanted = (left.as_nanos() as f64 / 2.0 / step_ns) as u64;
             // A stream's first steps wait for nothing, so they say little about the pace.
-            let wanted = wanted.min(2 * self.step) + 1;
+            let wanted = wanted.min(2 * self.step).max(until.saturating_sub(self.step)) + 1;
             let is_over = self.step > first && left < duration / 16 + Duration::from_nanos(1);
             let steps @ 1.. = self.agree([if is_over { 0 } else { wanted }, 0])?[0] else {
                 break;
@@ -158,17 +162,18 @@ impl Pair {
     /// Warms up, and returns the mean time of a step in the timed phase.
     fn time(&mut self, workload: &mut impl Workload, duration: Duration) -> Result<f64> {
         self.step = 0;
-        let mut step_ns = f64::INFINITY;
+        let (warm, mut step_ns) =
+            ((self.warm_messages / workload.messages()) as u64, f64::INFINITY);
         for duration in [duration / 3, duration] {
             step_ns =
-                self.phase(duration, step_ns, |link, step| workload.step(link, step, false))?;
+                self.phase(duration, warm, step_ns, |link, step| workload.step(link, step, false))?;
         }
         Ok(step_ns)
     }
 
     /// One untimed step that checks every byte.
     fn verify(&mut self, workload: &mut impl Workload) -> Result<()> {
-        self.phase(Duration::ZERO, f64::INFINITY, |link, step| workload.step(link, step, true))?;
+        self.phase(Duration::ZERO, 0, f64::INFINITY, |link, step| workload.step(link, step, true))?;
         workload.finish(&mut self.link, self.step)
     }
 
@@ -194,7 +199,7 @@ impl Pair {
         let sampled = (duration / 4).min(Duration::from_nanos(step_ns as u64 * MAX_SAMPLES as u64));
         let mut samples = Vec::with_capacity(2 * MAX_SAMPLES);
         let mut last = Instant::now();
-        self.phase(sampled, step_ns, |link, step| {
+        self.phase(sampled, 0, step_ns, |link, step| {
             workload.step(link, step, false)?;
             if link.is_leader {
                 let before = std::mem::replace(&mut last, Instant::now());
