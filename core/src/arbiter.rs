@@ -108,7 +108,7 @@ impl<S: ChunkSource> Arbiter<S> {
     /// [`OutOfMemory`] if the source has too little. Whatever is queued stays queued.
     #[inline]
     pub fn reserve(&mut self, queues: usize, elements: usize) -> Result<(), OutOfMemory> {
-        self.queues.reserve(queues)?;
+        self.queues.extend_to(queues)?;
         self.links.reserve(elements)
     }
 

@@ -8,8 +8,8 @@ use core::{fmt, slice};
 use crate::list::NIL;
 use crate::memory::{ChunkSource, OutOfMemory};
 
-/// A slice in one chunk, which doubles on request. Entries move when it does, so nothing may point
-/// at them; in return a look-up is one comparison and one addition.
+/// A slice in one chunk, which has room for the next power of two of entries. They move when it
+/// doubles, so nothing may point at them; in return a look-up is one comparison and one addition.
 pub(crate) struct Array<T, S: ChunkSource> {
     entries: NonNull<T>,
     len: usize,
@@ -48,26 +48,46 @@ impl<T, S: ChunkSource> Array<T, S> {
         if len <= self.len {
             return Ok(());
         }
-        let len = len.checked_next_power_of_two().filter(|&len| len < NIL as usize);
-        let len = len.ok_or(OutOfMemory)?;
-        let layout = Layout::array::<T>(len).map_err(|_| OutOfMemory)?;
-        let entries = self.source.allocate(layout)?.cast::<T>();
-        for index in self.len..len {
-            // SAFETY: the new chunk has room for `len` entries.
-            unsafe { entries.add(index).write(T::default()) };
+        self.extend_to(len.checked_next_power_of_two().ok_or(OutOfMemory)?)
+    }
+
+    /// Like [`reserve`](Self::reserve), but to exactly `len`. The rest of the chunk stays untouched,
+    /// which under an operating system means that it takes no memory.
+    pub(crate) fn extend_to(&mut self, len: usize) -> Result<(), OutOfMemory>
+    where
+        T: Default,
+    {
+        if len <= self.len {
+            return Ok(());
         }
-        // SAFETY: the new chunk is longer than the old one and apart from it. The old entries are
-        // released below without being dropped, so they move.
-        unsafe { entries.copy_from_nonoverlapping(self.entries, self.len) };
-        self.release_chunk();
-        (self.entries, self.len) = (entries, len);
+        let layout = Self::layout(len).ok_or(OutOfMemory)?;
+        if Some(layout) != Self::layout(self.len) {
+            let (entries, old_len) = (self.source.allocate(layout)?.cast::<T>(), self.len);
+            // SAFETY: the new chunk is longer than the old one and apart from it. The old entries are
+            // released below without being dropped, so they move.
+            unsafe { entries.copy_from_nonoverlapping(self.entries, old_len) };
+            self.release_chunk();
+            self.entries = entries;
+            self.len = old_len;
+        }
+        for index in self.len..len {
+            // SAFETY: the chunk has room for `len` entries.
+            unsafe { self.entries.add(index).write(T::default()) };
+        }
+        self.len = len;
         Ok(())
     }
 
+    /// The chunk of an array with `len` entries, unless it has none or they are too many.
+    fn layout(len: usize) -> Option<Layout> {
+        let room =
+            len.checked_next_power_of_two().filter(|&room| len != 0 && room < NIL as usize)?;
+        Layout::array::<T>(room).ok()
+    }
+
     fn release_chunk(&mut self) {
-        let len = core::mem::take(&mut self.len);
-        if let (1.., Ok(layout)) = (len, Layout::array::<T>(len)) {
-            // SAFETY: `reserve` got the chunk with this layout, and a length of zero bars its use.
+        if let Some(layout) = Self::layout(core::mem::take(&mut self.len)) {
+            // SAFETY: `extend_to` got the chunk with this layout, and a length of zero bars its use.
             unsafe { self.source.release(self.entries.cast(), layout) };
         }
     }
@@ -78,7 +98,7 @@ impl<T, S: ChunkSource> Deref for Array<T, S> {
 
     #[inline(always)]
     fn deref(&self) -> &[T] {
-        // SAFETY: `reserve` initialised `len` entries, which only this array can reach.
+        // SAFETY: `extend_to` initialised `len` entries, which only this array can reach.
         unsafe { slice::from_raw_parts(self.entries.as_ptr(), self.len) }
     }
 }

@@ -77,6 +77,39 @@ impl List {
         self.tail = index;
     }
 
+    /// Appends entries that are on no list, but still linked from `first` to `last`. There are none
+    /// if `last` is [`NIL`].
+    #[inline(always)]
+    pub(crate) fn append<T>(
+        &mut self,
+        table: &mut [T],
+        first: u32,
+        last: u32,
+        node: impl Fn(&mut T) -> &mut Node,
+    ) {
+        let Some(entry) = table.get_mut(last as usize) else { return };
+        node(entry).next = NIL;
+        if let Some(entry) = table.get_mut(first as usize) {
+            node(entry).prev = self.tail;
+        }
+        match table.get_mut(self.tail as usize) {
+            Some(before) => node(before).next = first,
+            None => self.head = first,
+        }
+        self.tail = last;
+    }
+
+    /// The entry before `index`, which is on this list or is [`NIL`] for its end.
+    #[inline(always)]
+    pub(crate) fn before<T>(
+        self,
+        table: &mut [T],
+        index: u32,
+        node: impl Fn(&mut T) -> &mut Node,
+    ) -> u32 {
+        table.get_mut(index as usize).map_or(self.tail, |entry| node(entry).prev)
+    }
+
     /// Takes out an entry that is on this list.
     #[inline(always)]
     pub(crate) fn remove<T>(

@@ -100,7 +100,7 @@ impl<S: ChunkSource> Wheel<S> {
     #[inline]
     pub fn reserve(&mut self, timers: usize) -> Result<(), OutOfMemory> {
         self.slots.reserve(SLOTS)?;
-        self.timers.reserve(timers)
+        self.timers.extend_to(timers)
     }
 
     /// Whether no timer is set, in which case the caller need not read its clock.

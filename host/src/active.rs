@@ -161,7 +161,9 @@ impl Worker {
     /// If the worker was inherited through `fork`, since no message can come then.
     #[inline(always)]
     pub fn recv_active(&mut self) -> Active<'_> {
-        self.wait_for_active();
+        if !self.engine.has_active() && !self.engine.poll_for_active() {
+            self.wait_for_active();
+        }
         self.take_active().expect("the worker was inherited through fork")
     }
 

@@ -62,3 +62,36 @@ impl Links {
         *self.store().peers.get(link as usize)?
     }
 }
+
+/// A table with a place for each link. Their numbers are dense, so it needs no hashing.
+#[derive(Debug)]
+pub(crate) struct ByLink<T>(Vec<Option<T>>);
+
+impl<T> Default for ByLink<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> ByLink<T> {
+    pub(crate) fn get(&self, link: Link) -> Option<&T> {
+        self.0.get(link as usize)?.as_ref()
+    }
+
+    pub(crate) fn get_mut(&mut self, link: Link) -> Option<&mut T> {
+        self.0.get_mut(link as usize)?.as_mut()
+    }
+
+    pub(crate) fn insert(&mut self, link: Link, value: T) -> Option<T> {
+        self.0.resize_with(self.0.len().max(link as usize + 1), || None);
+        self.0[link as usize].replace(value)
+    }
+
+    pub(crate) fn remove(&mut self, link: Link) -> Option<T> {
+        self.0.get_mut(link as usize)?.take()
+    }
+
+    pub(crate) fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.iter().flatten()
+    }
+}

@@ -2,11 +2,12 @@
 
 use std::mem;
 
-use bellwire_core::proto::{MessageId, RecvBuffer, RequestId, SendBuffer};
+use bellwire_core::proto::{MessageId, Received, RecvBuffer, RequestId, SendBuffer};
 use zerocopy::IntoBytes;
 
 use crate::orphans::{self, Orphan};
 use crate::request::Started;
+use crate::worker::NoUnwinding;
 use crate::{Cause, Endpoint, Envelope, Filter, Payload, Plain, Request, Result, Room, Worker};
 
 /// A message that has been set aside, so that only [`Worker::recv_claimed`] or
@@ -121,14 +122,17 @@ impl Worker {
         filter: impl Into<Filter>,
         buffer: &mut [T],
     ) -> Result<Envelope> {
-        let filter = filter.into();
-        // SAFETY: the buffer is borrowed exclusively, and any bytes are a valid `T`.
-        unsafe {
-            self.recv_borrowed(
-                buffer.as_mut_bytes().into(),
-                #[inline(always)]
-                |worker, buffer| worker.engine.recv(filter, buffer),
-            )
+        self.recv_bytes(&filter.into(), buffer.as_mut_bytes())
+    }
+
+    #[inline(never)]
+    fn recv_bytes(&mut self, filter: &Filter, bytes: &mut [u8]) -> Result<Envelope> {
+        // SAFETY: the borrow lasts until the receive has ended, since nothing here unwinds.
+        let buffer = unsafe { RecvBuffer::from_raw(bytes.into()) };
+        let guard = NoUnwinding;
+        match guard.end(self.engine.recv_now(*filter, buffer))? {
+            Received::Whole(envelope) => Ok(envelope),
+            Received::Request(id) => self.finish::<Envelope>(Ok(Some(id))),
         }
     }
 

@@ -355,6 +355,14 @@ unsafe impl Transport for Transports {
     }
 
     #[inline(always)]
+    fn sees_nothing(&mut self) -> bool {
+        self.polls_shm_at == os::stirs()
+            // SAFETY: the count is `NEVER` unless there is a `shm`, and that never changes.
+            && unsafe { self.shm.as_mut().unwrap_unchecked() }.sees_nothing()
+            && self.loopback.is_quiet()
+    }
+
+    #[inline(always)]
     fn poll(&mut self) -> Option<Event<'_>> {
         if self.polls_shm_at != os::stirs() || self.loopback.is_in_use() {
             return self.poll_the_long_way();

@@ -227,6 +227,15 @@ impl<P: Platform> Worker<P> {
         has_active
     }
 
+    /// The id and the length of what [`active`](Self::active) would give, if that has no header and
+    /// the last poll found it whole.
+    #[inline(always)]
+    pub fn bare_active(&self) -> Option<(u16, usize)> {
+        let Arrival { envelope, header, .. } = self.actives.in_place?;
+        (header.is_empty() && self.actives.queue.is_empty())
+            .then_some((envelope.tag as u16, envelope.len))
+    }
+
     /// The oldest active message that has arrived. If the last poll found it, nothing has copied it.
     #[inline(always)]
     pub fn active(&mut self) -> Option<Active<'_, P>> {
@@ -244,7 +253,7 @@ impl<P: Platform> Worker<P> {
     fn next_stored(&mut self) -> Option<(Arrival, MessageId)> {
         let (id, envelope) = self.unshelve(self.actives.queue.head())?;
         let (header, payload) = self.messages.table.at(id.index())?.parts();
-        // SAFETY: the bytes are in a pool, where they stay while `Active` borrows the worker.
+        // SAFETY: the bytes are in a pool or their entry, where they stay while `Active` borrows the worker.
         let [header, payload] =
             [header, payload].map(|view| unsafe { View::from_raw(view.as_ptr(), view.len()) });
         Some((Arrival { envelope, header, payload }, id))

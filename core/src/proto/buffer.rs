@@ -127,6 +127,19 @@ impl RecvBuffer {
     pub(super) fn start(&self) -> Option<*mut u8> {
         self.0.convert.is_none().then_some(self.0.start)
     }
+
+    /// Where a whole message of `len` bytes can simply be copied, if it can.
+    #[inline(always)]
+    pub(super) fn room_for(&self, len: usize) -> Option<*mut u8> {
+        self.0.room_for(len)
+    }
+}
+
+impl Buffer {
+    #[inline(always)]
+    fn room_for(&self, len: usize) -> Option<*mut u8> {
+        (self.convert.is_none() && len <= self.len).then_some(self.start)
+    }
 }
 
 /// How far a transfer has got in a buffer. Every byte of every request moves through here.
@@ -246,6 +259,6 @@ impl Cursor {
     /// Where a whole message of `len` bytes can simply be copied, if it can.
     #[inline(always)]
     pub(super) fn room_for(&self, len: usize) -> Option<*mut u8> {
-        (self.buffer.convert.is_none() && len <= self.buffer.len).then_some(self.buffer.start)
+        self.buffer.room_for(len)
     }
 }

@@ -7,7 +7,7 @@ use super::wire::Frame;
 use super::{Channel, EndpointId, Platform, Worker};
 use crate::View;
 use crate::trace::Event;
-use crate::transport::{Glance, Link, Transport};
+use crate::transport::{Glance, Transport};
 
 impl<P: Platform> Worker<P> {
     /// A shortcut to [`recv`](Self::recv) and [`poll`](Self::poll), for a collective's message with
@@ -46,16 +46,11 @@ impl<P: Platform> Worker<P> {
                     }
                     // SAFETY: the payload lasts until the transport's next call, which is long enough.
                     let payload = unsafe { View::from_raw(payload.as_ptr(), payload.len()) };
-                    self.on_uncaught_frame(link, first, word, payload);
+                    self.on_stray_frame(link, first, word, payload);
                     break;
                 }
             }
         }
         false
-    }
-
-    #[inline(never)]
-    fn on_uncaught_frame(&mut self, link: Link, first: u64, word: u64, payload: View<'static>) {
-        self.on_frame(link, [first, word], payload);
     }
 }

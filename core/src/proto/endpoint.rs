@@ -122,7 +122,7 @@ impl<S: ChunkSource> Endpoints<S> {
 
     /// Starts a new endpoint on a link, unless it has one.
     pub(super) fn occupy(&mut self, link: Link) -> Result<&mut Endpoint, Error> {
-        self.table.reserve((link as usize).saturating_add(1))?;
+        self.table.extend_to((link as usize).saturating_add(1))?;
         if self.table.at(link).is_some_and(|old| old.state == State::Vacant && old.is_readable) {
             self.readable.remove(&mut self.table, link, readable);
         }

@@ -92,7 +92,11 @@ pub(super) enum Shelf {
     Claimed,
 }
 
+/// The most bytes that a message keeps in its entry.
+const INLINE_BYTES: usize = size_of::<Offer>();
+
 #[derive(Debug)]
+#[repr(align(64))]
 pub(super) struct Message {
     /// Its place in the order of arrival, or among the free.
     pub(super) node: Node,
@@ -102,15 +106,19 @@ pub(super) struct Message {
     pub(super) shelf: Shelf,
     pub(super) envelope: Envelope,
     /// An active message's header, then the payload unless that is offered.
-    pub(super) bytes: Option<Element>,
+    bytes: Option<Element>,
+    /// The offer, if there is one, or else those bytes if they need no element.
+    inline: [u8; INLINE_BYTES],
     /// The length of that header, or of the part of a stream's frame that has been read.
     pub(super) header_len: u32,
     /// Whether its sender has said that the rest will not come.
     pub(super) is_cut: bool,
     /// How many of the bytes have arrived.
     pub(super) filled: u32,
-    pub(super) offer: Option<Offer>,
+    is_offered: bool,
 }
+
+static_assertions::assert_eq_size!(Message, [u8; 128]);
 
 impl Default for Message {
     fn default() -> Self {
@@ -121,10 +129,11 @@ impl Default for Message {
             shelf: Shelf::Free,
             envelope: Envelope { peer: EndpointId::NONE, tag: 0, len: 0 },
             bytes: None,
+            inline: [0; INLINE_BYTES],
             header_len: 0,
             is_cut: false,
             filled: 0,
-            offer: None,
+            is_offered: false,
         }
     }
 }
@@ -142,19 +151,31 @@ impl Message {
     /// How many bytes it stores when it is whole.
     #[inline]
     pub(super) fn stored_len(&self) -> usize {
-        let payload = if self.offer.is_some() { 0 } else { self.envelope.len };
+        let payload = if self.is_offered { 0 } else { self.envelope.len };
         payload.wrapping_add(self.header_len as usize)
     }
 
     /// Whether it can be received without its sender.
     pub(super) fn is_whole(&self) -> bool {
-        self.offer.is_none() && self.filled as usize == self.stored_len()
+        !self.is_offered && self.filled as usize == self.stored_len()
+    }
+
+    #[inline]
+    pub(super) fn offer(&self) -> Option<Offer> {
+        self.is_offered.then(|| zerocopy::transmute!(self.inline))
+    }
+
+    /// The payload of a tagged message, if all of it is here.
+    #[inline(always)]
+    pub(super) fn whole_payload(&self) -> Option<View<'_>> {
+        let bytes = self.bytes.as_deref().unwrap_or(&self.inline).get(..self.envelope.len)?;
+        (!self.is_offered && self.filled as usize == bytes.len()).then(|| View::new(bytes))
     }
 
     /// The header, and as much of the payload as has arrived.
     #[inline]
     pub(super) fn parts(&self) -> (View<'_>, View<'_>) {
-        let bytes = View::new(self.bytes.as_deref().unwrap_or_default());
+        let bytes = View::new(self.bytes.as_deref().unwrap_or(&self.inline));
         bytes.split_at(self.filled as usize).0.split_at(self.header_len as usize)
     }
 
@@ -167,7 +188,8 @@ impl Message {
     /// Stores the next bytes, which fit.
     #[inline]
     pub(super) fn append(&mut self, bytes: View<'_>) {
-        let room = self.bytes.as_mut().and_then(|element| element.get_mut(self.filled as usize..));
+        let room = self.bytes.as_deref_mut().unwrap_or(&mut self.inline);
+        let room = room.get_mut(self.filled as usize..);
         self.filled = self.filled.wrapping_add(bytes.copy_to(room.unwrap_or_default()) as u32);
     }
 }
@@ -189,6 +211,7 @@ impl<S: ChunkSource> Messages<S> {
         Self { table, pools, free: NIL, generation: seed, count: 0, total_bytes: 0 }
     }
 
+    #[inline(always)]
     fn footprint(stored_len: usize) -> usize {
         (cost_bytes(stored_len) as usize).max(SMALL_BYTES).wrapping_add(size_of::<Message>())
     }
@@ -205,19 +228,56 @@ impl<S: ChunkSource> Messages<S> {
         if self.free == NIL {
             self.grow()?;
         }
+        let (stored_len, inline_len) = match offer {
+            Some(_) => (header_len, 0),
+            None => (header_len.wrapping_add(envelope.len), INLINE_BYTES),
+        };
+        let bytes = (stored_len > inline_len).then(|| self.pools.get(stored_len)).transpose()?;
+        let (index, message) = self.enter(shelf, envelope, stored_len).ok_or(OutOfMemory)?;
+        (message.bytes, message.header_len) = (bytes, header_len as u32);
+        if let Some(offer) = offer {
+            (message.is_offered, message.inline) = (true, zerocopy::transmute!(offer));
+        }
+        Ok((index, message))
+    }
+
+    #[inline(always)]
+    pub(super) fn can_open_short(&self, len: usize) -> bool {
+        len <= INLINE_BYTES && self.table.at(self.free).is_some()
+    }
+
+    /// Enters a whole message, if [that is possible](Self::can_open_short) without more memory.
+    #[inline(always)]
+    pub(super) fn open_short(
+        &mut self,
+        shelf: Shelf,
+        envelope: Envelope,
+        payload: View<'_>,
+    ) -> Option<u32> {
+        self.can_open_short(payload.len()).then_some(())?;
+        let (index, message) = self.enter(shelf, envelope, payload.len())?;
+        message.filled = payload.copy_to(&mut message.inline) as u32;
+        Some(index)
+    }
+
+    /// Takes a free entry, which has no element.
+    #[inline(always)]
+    fn enter(
+        &mut self,
+        shelf: Shelf,
+        envelope: Envelope,
+        stored_len: usize,
+    ) -> Option<(u32, &mut Message)> {
         let index = self.free;
-        let message = self.table.at_mut(index).ok_or(OutOfMemory)?;
-        (message.envelope, message.header_len, message.offer) =
-            (envelope, header_len as u32, offer);
-        let stored_len = message.stored_len();
-        message.bytes = (stored_len != 0).then(|| self.pools.get(stored_len)).transpose()?;
+        let message = self.table.at_mut(index)?;
         self.generation = self.generation.wrapping_add(1);
-        (message.shelf, message.filled, message.generation) = (shelf, 0, self.generation);
-        message.is_cut = false;
+        (message.shelf, message.envelope, message.generation) = (shelf, envelope, self.generation);
+        (message.header_len, message.filled) = (0, 0);
+        (message.is_cut, message.is_offered) = (false, false);
         self.free = message.node.next();
         self.count = self.count.wrapping_add(1);
         self.total_bytes = self.total_bytes.wrapping_add(Self::footprint(stored_len));
-        Ok((index, message))
+        Some((index, message))
     }
 
     #[cold]
@@ -231,15 +291,18 @@ impl<S: ChunkSource> Messages<S> {
     }
 
     /// Frees a message that is on no queue. Returns its sender and what it stored.
-    #[inline]
+    #[inline(always)]
     pub(super) fn close(&mut self, index: u32) -> Option<(EndpointId, usize)> {
         let message = self.table.at_mut(index)?;
-        self.pools.put(message.bytes.take());
+        let (peer, stored_len) = (message.envelope.peer, message.stored_len());
+        if message.bytes.is_some() {
+            self.pools.put(message.bytes.take());
+        }
         message.shelf = Shelf::Free;
         message.node.set_next(mem::replace(&mut self.free, index));
         self.count = self.count.wrapping_sub(1);
-        self.total_bytes = self.total_bytes.wrapping_sub(Self::footprint(message.stored_len()));
-        Some((message.envelope.peer, message.stored_len()))
+        self.total_bytes = self.total_bytes.wrapping_sub(Self::footprint(stored_len));
+        Some((peer, stored_len))
     }
 
     pub(super) fn is_claimed(&self, id: MessageId) -> bool {

@@ -194,7 +194,7 @@ impl<P: Platform> Worker<P> {
         for mut index in oldest {
             while let Some(message) = self.messages.table.at(index) {
                 if message.envelope.peer == peer
-                    && message.offer.is_some_and(|it| it.send() == send)
+                    && message.offer().is_some_and(|it| it.send() == send)
                 {
                     self.unshelve(index);
                     return self.drop_message(index, Err(Error::Withdrawn));

@@ -311,15 +311,25 @@ impl<S: ChunkSource> Requests<S> {
         &mut self,
         arbiter: &mut Arbiter<S>,
     ) -> Result<(u32, &mut Request), OutOfMemory> {
+        let (index, table) = self.open_in_table(arbiter)?;
+        Ok((index, table.get_mut(index as usize).ok_or(OutOfMemory)?))
+    }
+
+    /// Like [`open`](Self::open), for a caller that goes on to use other entries.
+    #[inline(always)]
+    pub(super) fn open_in_table(
+        &mut self,
+        arbiter: &mut Arbiter<S>,
+    ) -> Result<(u32, &mut [Request]), OutOfMemory> {
         if !self.has_free() {
             self.grow(arbiter)?;
         }
-        let index = self.free;
-        let request = self.table.at_mut(index).ok_or(OutOfMemory)?;
+        let (index, table) = (self.free, &mut *self.table);
+        let request = table.get_mut(index as usize).ok_or(OutOfMemory)?;
         self.free = request.node.next();
         self.pending = self.pending.wrapping_add(1);
         request.phase = Phase::Running;
-        Ok((index, request))
+        Ok((index, table))
     }
 
     /// Takes a free entry for an exchange with a peer, with no buffer and nothing wrong so far.
@@ -342,25 +352,25 @@ impl<S: ChunkSource> Requests<S> {
         arbiter.reserve(0, len.saturating_add(16))?;
         self.table.reserve(len.saturating_add(16))?;
         self.table.iter_mut().skip(len).for_each(|request| request.generation = self.seed);
-        (len..self.table.len()).rev().for_each(|index| self.recycle(index as u32));
+        (len..self.table.len()).rev().for_each(|index| _ = self.recycle(index as u32));
         Ok(())
     }
 
+    /// Frees an entry, and returns the handle that is stale now.
     #[inline(always)]
-    fn recycle(&mut self, index: u32) {
-        let Some(request) = self.table.at_mut(index) else { return };
+    pub(super) fn recycle(&mut self, index: u32) -> Option<RequestId> {
+        let request = self.table.at_mut(index)?;
+        let id = request.id(index);
         request.generation = request.generation.wrapping_add(1);
         (request.phase, request.flags) = (Phase::Closed, Flags::empty());
         request.node.set_next(mem::replace(&mut self.free, index));
+        Some(id)
     }
 
-    /// Queues `count` watched requests that have ended, whose nodes still lead on from `index`.
+    /// Queues watched requests that have ended, whose nodes still lead from `first` to `last`.
     #[inline(always)]
-    pub(super) fn queue_completions(&mut self, mut index: u32, count: u32) {
-        for _ in 0..count {
-            let next = self.table.at(index).map_or(NIL, |request| request.node.next());
-            self.completed.push(&mut self.table, mem::replace(&mut index, next), node);
-        }
+    pub(super) fn queue_completions(&mut self, first: u32, last: u32) {
+        self.completed.append(&mut self.table, first, last, node);
     }
 
     /// Ends the life of an entry's handle.
@@ -410,7 +420,7 @@ impl<P: Platform> Worker<P> {
         self.messages.pools.put(request.staged.take());
         match request.phase {
             Phase::Running => self.report(index, result),
-            Phase::Closed => self.requests.recycle(index),
+            Phase::Closed => _ = self.requests.recycle(index),
             Phase::Succeeded | Phase::Failed => {}
         }
     }

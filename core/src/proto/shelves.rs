@@ -20,10 +20,24 @@ impl<P: Platform> Worker<P> {
         let (index, message) = self.messages.open(shelf, envelope, header.len(), offer)?;
         message.append(header);
         message.append(payload);
-        if let Some(endpoint) = self.endpoints.find(envelope.peer) {
-            endpoint.ledger.hold(message.stored_len());
-        }
+        let stored_len = message.stored_len();
+        self.shelve(index, shelf, envelope, stored_len);
+        Ok(index)
+    }
+
+    /// Puts a message that has just been entered on its queue.
+    #[inline(always)]
+    pub(super) fn shelve(
+        &mut self,
+        index: u32,
+        shelf: Shelf,
+        envelope: Envelope,
+        stored_len: usize,
+    ) {
         self.observer.note(&self.clock, Event::stored(envelope));
+        if let Some(endpoint) = self.endpoints.find(envelope.peer) {
+            endpoint.ledger.hold(stored_len);
+        }
         match shelf {
             Shelf::Unexpected(channel) => {
                 self.mailboxes.of(channel).unexpected.push(&mut self.messages.table, index)
@@ -31,7 +45,6 @@ impl<P: Platform> Worker<P> {
             Shelf::Actives => self.actives.queue.push(&mut self.messages.table, index, node),
             Shelf::Claimed | Shelf::Free => {}
         }
-        Ok(index)
     }
 
     /// Takes a message off its queue, which leaves it claimed.
@@ -50,8 +63,13 @@ impl<P: Platform> Worker<P> {
     }
 
     /// Frees a claimed message, and its credit with it.
-    #[inline]
+    #[inline(never)]
     pub(super) fn free_message(&mut self, index: u32) {
+        self.free_message_inline(index);
+    }
+
+    #[inline(always)]
+    pub(super) fn free_message_inline(&mut self, index: u32) {
         if let Some((peer, stored_len)) = self.messages.close(index)
             && let Some(endpoint) = self.endpoints.find(peer)
         {

@@ -129,7 +129,7 @@ impl<P: Platform> Worker<P> {
     }
 
     #[inline(always)]
-    fn can_post(&mut self, filter: Filter) -> bool {
+    pub(super) fn can_post(&mut self, filter: Filter) -> bool {
         self.check_filter(filter).is_ok()
             && self.mailboxes.of(filter.channel).unexpected.is_empty()
             && self.requests.has_free()
@@ -147,29 +147,42 @@ impl<P: Platform> Worker<P> {
         let filter = Filter { tag, mask, peer, channel };
         let buffer = RecvBuffer(Buffer { start, len, convert });
         let unexpected = &mut self.mailboxes.of(filter.channel).unexpected;
-        let started = match unexpected.find(&mut self.messages.table, filter) {
-            Some(message) => self.recv_stored(message, buffer),
-            None => self.check_filter(filter).and_then(|()| self.post(filter, buffer, None)),
-        };
+        let found = unexpected.find(&mut self.messages.table, filter);
+        let started = self.recv_found(found, filter, buffer);
         *result = started.map(drop);
         started.unwrap_or(RequestId::NONE)
     }
 
+    /// Starts a receive, given the stored message that its filter has found.
+    #[inline(never)]
+    pub(super) fn recv_found(
+        &mut self,
+        found: Option<u32>,
+        filter: Filter,
+        buffer: RecvBuffer,
+    ) -> Result<RequestId, Error> {
+        match found {
+            Some(message) => self.recv_stored(message, buffer),
+            None => self.check_filter(filter).and_then(|()| self.post(filter, buffer, None)),
+        }
+    }
+
     #[inline(always)]
-    fn post(
+    pub(super) fn post(
         &mut self,
         filter: Filter,
         buffer: RecvBuffer,
         flags: Option<Flags>,
     ) -> Result<RequestId, Error> {
-        let (index, request) = self.requests.open(&mut self.arbiter)?;
+        let (index, table) = self.requests.open_in_table(&mut self.arbiter)?;
+        let request = table.get_mut(index as usize).ok_or(Error::OutOfMemory)?;
         (request.tag, request.mask, request.peer) = (filter.tag, filter.mask, filter.peer);
         (request.channel, request.len, request.cursor) =
             (filter.channel, 0, Cursor::writing(buffer));
         flags.inspect(|&flags| request.flags = flags);
         let id = request.id(index);
         self.observer.note(&self.clock, Event::posted(index, filter));
-        self.mailboxes.of(filter.channel).posted.push(&mut self.requests.table, index);
+        self.mailboxes.of(filter.channel).posted.push(table, index);
         Ok(id)
     }
 
@@ -259,7 +272,7 @@ impl<P: Platform> Worker<P> {
     /// Frees a message that is on no queue. If it was offered, its sender ends with `result`.
     pub(super) fn drop_message(&mut self, index: u32, result: Result<(), Error>) {
         let Some(stored) = self.messages.table.at(index) else { return };
-        let (envelope, offer, is_cut) = (stored.envelope, stored.offer, stored.is_cut);
+        let (envelope, offer, is_cut) = (stored.envelope, stored.offer(), stored.is_cut);
         let missing = stored.stored_len().wrapping_sub(stored.filled as usize) as u32;
         self.free_message(index);
         let Some(endpoint) = self.endpoints.find(envelope.peer).filter(|it| it.is_alive()) else {
@@ -303,7 +316,7 @@ impl<P: Platform> Worker<P> {
     fn recv_stored(&mut self, stored: u32, buffer: RecvBuffer) -> Result<RequestId, Error> {
         let message = self.messages.table.at(stored).ok_or(Error::StaleHandle)?;
         let (index, request) = self.requests.open(&mut self.arbiter)?;
-        let (peer, offer) = (message.envelope.peer, message.offer);
+        let (peer, offer) = (message.envelope.peer, message.offer());
         let (is_whole, is_cut) = (message.is_whole(), message.is_cut);
         request.cursor = Cursor::writing(buffer);
         request.meet(message.envelope);

@@ -14,7 +14,7 @@ use super::outgoing::{QUOTA, Queue};
 use super::remote::Remotes;
 use super::request::{Requests, State};
 use super::wire::MAX_EAGER_BYTES;
-use super::{Config, EndpointId, Platform};
+use super::{Config, EndpointId, Envelope, Platform, RequestId};
 use crate::arbiter::Arbiter;
 use crate::list::List;
 use crate::timer::Wheel;
@@ -174,34 +174,41 @@ impl<P: Platform> Worker<P> {
     /// of messages that meet their receives in order.
     #[inline(always)]
     pub fn poll(&mut self) -> Progress {
-        self.until_tick = self.until_tick.wrapping_sub(1);
-        if self.until_tick != 0 && !self.has_chores && !self.actives.has_in_place() {
-            match self.transport.glance() {
-                Glance::Frame(link, header, payload) => {
-                    // SAFETY: the payload came from the transport's latest call.
-                    let payload = unsafe { in_place(payload) };
-                    if self.on_frame(link, header, payload) {
-                        self.take_run(link);
-                    }
-                    return Progress::Busy;
-                }
-                Glance::Nothing => return Progress::Idle,
-                Glance::Unsure => {}
+        self.poll_taking(false).0
+    }
+
+    /// A [`poll`](Self::poll) that may also do the [`next_success`](Self::next_success) after it, and
+    /// so spare a receive its way through the completion queue.
+    #[inline(always)]
+    pub fn poll_for_success(&mut self) -> (Progress, Option<(RequestId, Envelope)>) {
+        self.poll_taking(true)
+    }
+
+    #[inline(always)]
+    fn poll_taking(&mut self, takes_success: bool) -> (Progress, Option<(RequestId, Envelope)>) {
+        match self.glance() {
+            Glance::Frame(link, header, payload) => {
+                let met = self.on_frame(link, header, payload);
+                return (Progress::Busy, met.and_then(|met| self.after(met, takes_success)));
             }
+            Glance::Nothing => return (Progress::Idle, None),
+            Glance::Unsure => {}
         }
         // Only a flag comes back from the call, so the common results stay in registers.
         let mut failure = None;
-        match (self.poll_in_full(&mut failure), failure) {
+        let progress = match (self.poll_in_full(&mut failure), failure) {
             (false, _) => Progress::Idle,
             (true, None) => Progress::Busy,
             (true, Some((peer, cause))) => Progress::Failed(peer, cause),
-        }
+        };
+        (progress, None)
     }
 
     /// Returns whether there was anything to do.
     #[inline(never)]
     fn poll_in_full(&mut self, failure: &mut Option<(EndpointId, Error)>) -> bool {
         let mut has_worked = false;
+        self.until_tick = self.until_tick.wrapping_sub(1);
         if self.until_tick == 0 || self.has_chores || self.actives.has_in_place() {
             has_worked = self.do_chores(failure);
             if failure.is_some() {
@@ -211,9 +218,10 @@ impl<P: Platform> Worker<P> {
         match self.transport.poll() {
             None => return has_worked,
             Some(Event::Frame(link, header, payload)) => {
-                // SAFETY: the payload came from the transport's latest call.
-                let payload = unsafe { in_place(payload) };
-                self.on_frame(link, header, payload);
+                // SAFETY: it lasts until the transport's next glance, poll, tick or arm. Only an active
+                // message is left in place, and `shelve_arrival` comes before all four.
+                let payload = unsafe { View::from_raw(payload.as_ptr(), payload.len()) };
+                self.on_stray_frame(link, header[0], header[1], payload);
             }
             Some(Event::Worked) => {}
             Some(Event::Asked) => P::inspect(self),
@@ -290,18 +298,6 @@ impl<P: Platform> Worker<P> {
         }
         self.resume(link);
     }
-}
-
-/// Frees a frame's payload from the borrow of the transport.
-///
-/// # Safety
-///
-/// It lasts until the transport's next glance, poll, tick or arm. Only an active message is left in
-/// place, and `shelve_arrival` comes before all four.
-#[inline(always)]
-unsafe fn in_place(payload: View<'_>) -> View<'static> {
-    // SAFETY: the caller's promise.
-    unsafe { View::from_raw(payload.as_ptr(), payload.len()) }
 }
 
 /// `{:#?}` also lists the requests that the protocols are working on, to show what a hang waits for.

@@ -1,23 +1,36 @@
 //! Sending long payloads through memory when that is quicker than from cache to cache.
 //!
-//! Between cores that share no cache, taking back each line that the consumer has read can cost
-//! three times as much as storing past the caches. Between cores that share one, it is the other way
-//! round. Threads move, and a virtual machine hides where, so the producer times both now and then.
+//! Between cores that share no cache, taking back each line that the consumer has read costs
+//! three to six times as much as storing past the caches. Between cores that share one, it costs at most
+//! twice as much, and the consumer loses more than that by reading from memory.
+//! Threads move, and a virtual machine hides where, so the producer times both now and then.
 
 use core::arch::x86_64::{__m128i, _mm_lfence, _mm_mfence, _mm_sfence, _mm_stream_si128, _rdtsc};
 
 use crate::View;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Detour {
     /// Each way is timed once before this wraps.
     turn: u8,
-    is_taken: bool,
-    /// Cycles for each KiB, directly and by the detour. Zero until it has been timed.
-    costs: [u32; 2],
+    /// From -2 to 1: how much the last timings spoke for the detour. An interrupt, a page fault or a line
+    /// that nobody holds can spoil any one of them.
+    favour: i8,
+    /// Cycles for each KiB by the detour, when it was last timed.
+    cost: u32,
+}
+
+impl Default for Detour {
+    fn default() -> Self {
+        Self { turn: 0, favour: -1, cost: u32::MAX }
+    }
 }
 
 impl Detour {
+    fn is_taken(&self) -> bool {
+        self.favour >= 0
+    }
+
     /// Copies `bytes` to `out`, before any later store.
     ///
     /// # Safety
@@ -29,7 +42,7 @@ impl Detour {
         let (is_timed, is_taken) = match self.turn {
             0 => (true, false),
             128 => (true, true),
-            _ => (false, self.is_taken),
+            _ => (false, self.is_taken()),
         };
         let start = is_timed.then(cycles);
         // SAFETY: the caller's promise.
@@ -41,12 +54,12 @@ impl Detour {
     }
 
     fn note(&mut self, is_taken: bool, cost: u32) {
-        let [direct, detour] = &mut self.costs;
-        let known = if is_taken { &mut *detour } else { &mut *direct };
-        // An interrupt or a page fault only ever adds time, so a figure rises slowly.
-        *known = if *known == 0 { cost } else { cost.min(known.saturating_add(*known / 4)) };
-        // The consumer pays for a detour too, so it must be clearly quicker.
-        self.is_taken = *direct > detour.saturating_add(*detour / 2);
+        if is_taken {
+            self.cost = cost;
+        } else {
+            let is_far = cost / 5 > self.cost / 2;
+            self.favour = self.favour.wrapping_add(if is_far { 1 } else { -1 }).clamp(-2, 1);
+        }
     }
 }
 
@@ -91,7 +104,8 @@ mod tests {
         for is_taken in [false, true] {
             for len in 0..400 {
                 let (mut room, bytes) = (Room([0; 512]), &source[len % 17..][..len]);
-                let mut detour = Detour { is_taken, ..Detour::default() };
+                let mut detour =
+                    Detour { favour: if is_taken { 1 } else { -2 }, ..Detour::default() };
                 // SAFETY: the room is aligned and longer.
                 unsafe { detour.copy(bytes.into(), room.0.as_mut_ptr()) };
                 assert_eq!(&room.0[..len], bytes);
@@ -101,15 +115,15 @@ mod tests {
     }
 
     #[test]
-    fn it_follows_a_lasting_change_and_not_one_slow_copy() {
+    fn it_follows_a_lasting_change_and_not_one_odd_copy() {
         let mut detour = Detour::default();
         let mut time = |direct| {
+            detour.note(true, 200);
             detour.note(false, direct);
-            detour.note(true, 300);
-            detour.is_taken
+            detour.is_taken()
         };
-        assert_eq!([200, 1_000_000, 200].map(&mut time), [false; 3]);
-        assert_eq!([900; 5].map(&mut time), [false, false, false, true, true]);
-        assert!(!time(200));
+        assert_eq!([380, 1_000_000, 380].map(&mut time), [false; 3]);
+        assert_eq!([1300; 3].map(&mut time), [false, true, true]);
+        assert_eq!([300, 1300, 300, 300].map(&mut time), [true, true, true, false]);
     }
 }

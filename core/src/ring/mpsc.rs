@@ -36,7 +36,7 @@
 use core::marker::PhantomData;
 use core::num::NonZeroU32;
 
-use super::slot::{LINE_BYTES, Slots};
+use super::slot::{LINE_BYTES, Slot, Slots};
 use super::{APART_BYTES, Corrupt, Frame, Header, INLINE_BYTES, PushError, Region, ShapeError};
 use crate::View;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
@@ -252,10 +252,17 @@ impl<'a> Producer<'a> {
 #[derive(Debug)]
 pub struct Consumer<'a> {
     pub(super) ring: Ring<'a>,
-    pub(super) next: u32,
+    next: u32,
+    /// Where the stamp of that position is.
+    entry: Slot,
     /// The slot of the frame that was handed out last, until it is freed.
     lent: Option<u32>,
 }
+
+// SAFETY: `entry` is one of the ring's slots, and the ring is `Send` and `Sync`.
+unsafe impl Send for Consumer<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Consumer<'_> {}
 
 impl<'a> Consumer<'a> {
     /// Becomes the first and only consumer of the ring in `region`.
@@ -273,7 +280,13 @@ impl<'a> Consumer<'a> {
     /// As for [`Producer::at`].
     pub(crate) unsafe fn at(start: Place, shape: Shape) -> Self {
         // SAFETY: the caller's promise.
-        Self { ring: unsafe { Ring::new(start, shape) }, next: 0, lent: None }
+        let ring = unsafe { Ring::new(start, shape) };
+        Self { entry: ring.slots.at(0), ring, next: 0, lent: None }
+    }
+
+    #[inline(always)]
+    pub(super) fn go_to(&mut self, position: u32) {
+        (self.next, self.entry) = (position, self.ring.slots.at(position));
     }
 
     /// Frees the last frame, and takes the next with its producer's name, if one is ready. The
@@ -320,8 +333,9 @@ impl<'a> Consumer<'a> {
     #[inline(always)]
     fn ready_slot(&self) -> Option<u32> {
         // ORDERING: pairs with the exchange in `Producer::append`.
-        let stamp = self.ring.slots.at(self.next).stamp().load(Acquire);
-        (self.ring.lap(stamp) == self.ring.next_lap(self.next)).then_some(stamp)
+        let stamp = self.entry.stamp().load(Acquire);
+        let later = self.next.wrapping_add(self.ring.slots.count());
+        (stamp ^ later <= self.ring.slots.mask).then_some(stamp)
     }
 
     /// The slot of the next frame and its producer's name.
@@ -337,7 +351,7 @@ impl<'a> Consumer<'a> {
     /// The last frame has been freed, and the result is not used after [`free`](Self::free).
     #[inline]
     pub(crate) unsafe fn take(&mut self, slot: u32) -> Result<Frame<'a>, Corrupt> {
-        self.next = self.next.wrapping_add(1);
+        self.go_to(self.next.wrapping_add(1));
         self.lent = Some(slot);
         // SAFETY: `Ring::spill` has room for `payload_bytes`, and the slot is ours until `free`.
         unsafe { self.ring.slots.at(slot).read(self.ring.payload_bytes, |_| self.ring.spill(slot)) }

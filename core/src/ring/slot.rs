@@ -60,6 +60,7 @@ impl Slots {
     }
 }
 
+#[derive(Debug)]
 pub(super) struct Slot(Place);
 
 impl Slot {

@@ -43,6 +43,12 @@ const TAKEN_SLOTS: Range<u32> = 4..20;
 /// How far ahead a consumer asks for slots. Further ahead, one that has caught up takes too many back.
 const READ_AHEAD_SLOTS: u32 = 1;
 
+/// Up to this length, payloads have their lines taken [`BATCHED_FRAMES`] at a time.
+const BATCHED_BYTES: u32 = 128;
+const BATCHED_FRAMES: u32 = 8;
+/// The longest payload whose lines a consumer polls. Each that it holds delays the producer a little.
+const WATCHED_BYTES: usize = 256;
+
 /// From this length a payload has a gap after it, and may take a detour, whose fence costs more than a
 /// shorter one gains.
 const LONG_BYTES: usize = 2048;
@@ -169,6 +175,13 @@ impl Ring<'_> {
         whole_lines(len).wrapping_add(if has_gap { GAP_BYTES } else { 0 })
     }
 
+    /// Where a payload would be, for a hint. There may be no circle.
+    #[inline(always)]
+    fn spill_address(&self, bytes: u32) -> *const u8 {
+        let offset = bytes & self.circle_bytes.wrapping_sub(1);
+        self.circle.for_reading(0).wrapping_add(offset as usize)
+    }
+
     /// Room for `payload_bytes`, which must be more than fits inline, at a count of bytes.
     #[inline(always)]
     fn spill(&self, bytes: u32) -> Place {
@@ -185,6 +198,8 @@ pub struct Producer<'a> {
     pub(super) next: Position,
     /// How far `next` may go, as last learnt from the consumer.
     pub(super) limit: Position,
+    /// A bit for the next long payload and each one before, set if there was a wait before it.
+    waits: u8,
     #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
     detour: super::detour::Detour,
 }
@@ -211,6 +226,7 @@ impl<'a> Producer<'a> {
             ring,
             next,
             limit: next,
+            waits: 0,
             #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
             detour: Default::default(),
         }
@@ -253,9 +269,10 @@ impl<'a> Producer<'a> {
                 return Err(PushError::Full);
             }
             let spill = self.ring.spill(self.next.bytes);
+            let is_in_stream = len >= LONG_BYTES && !self.is_taking_turns();
             #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
-            if let Some(whole) = payload.into_iter().find(|piece| piece.len() == len)
-                && len >= LONG_BYTES
+            if is_in_stream
+                && let Some(whole) = payload.into_iter().find(|piece| piece.len() == len)
             {
                 // SAFETY: the slot and the bytes are before the limit, `len` was checked, and a
                 // payload starts a line.
@@ -271,8 +288,9 @@ impl<'a> Producer<'a> {
             unsafe { slot.write(header, payload, Some(spill)) };
             self.publish(&slot);
             self.next.bytes = self.next.bytes.wrapping_add(bytes);
-            let next = self.ring.spill(self.next.bytes);
-            prefetch::lines(next.for_reading(0), bytes as usize, Intent::Write);
+            if !is_in_stream {
+                self.take_payload_lines(len as u32);
+            }
         }
         Ok(())
     }
@@ -312,13 +330,40 @@ impl<'a> Producer<'a> {
         }
     }
 
-    /// Where the next frame will go.
+    /// Likewise takes the lines of the next payload, if it is as long as the last. Those of very short
+    /// ones are too few to wait together, so they are taken for several frames at once.
     #[inline(always)]
-    pub(crate) fn next_room(&self) -> Option<Room> {
-        let offset = self.next.bytes & self.ring.circle_bytes.wrapping_sub(1);
+    fn take_payload_lines(&self, len: u32) {
+        let is_batch = len <= BATCHED_BYTES && self.next.slots.is_multiple_of(BATCHED_FRAMES);
+        let len = if is_batch { whole_lines(len).wrapping_mul(BATCHED_FRAMES) } else { len };
+        let len = len.min(self.ring.payload_bytes);
+        if self.limit.bytes.wrapping_sub(self.next.bytes) >= len {
+            let (start, mut offset) =
+                (self.ring.spill(self.next.bytes).for_writing(len as usize), 0);
+            while offset < len as usize {
+                // SAFETY: the byte is before the limit, and within the room for one payload.
+                unsafe { start.add(offset).write_volatile(0) };
+                offset = offset.wrapping_add(LINE_BYTES);
+            }
+        }
+    }
+
+    /// Counts a long payload, and returns whether it and the one before each followed a wait. The lines
+    /// of the next are then likely to come during another.
+    #[inline(always)]
+    fn is_taking_turns(&mut self) -> bool {
+        let waits = self.waits;
+        self.waits = waits << 1;
+        waits & 3 == 3
+    }
+
+    /// Notes that our caller waits for the consumer's, and says where the next frame will go.
+    #[inline(always)]
+    pub(crate) fn start_waiting(&mut self) -> Option<Room> {
+        self.waits |= 1;
         Room::new(
             self.ring.slot(self.next.slots).address(),
-            self.ring.circle.for_reading(0).wrapping_add(offset as usize),
+            self.ring.spill_address(self.next.bytes),
         )
     }
 
@@ -405,6 +450,15 @@ impl<'a> Consumer<'a> {
         let (slot, stamp) = (self.ring.slot(self.next.slots), self.next.slots.wrapping_add(1));
         // ORDERING: pairs with the store in `Producer::publish`.
         (slot.stamp().load(Acquire) == stamp).then_some(slot)
+    }
+
+    /// Asks for the lines of the next payload, if one of `len` bytes is worth it. Done with each look at
+    /// the slot, this has them come together with the stamp, and not after it.
+    #[inline(always)]
+    pub(crate) fn watch_payload(&self, len: u32) {
+        if len as usize > INLINE_BYTES && len as usize <= WATCHED_BYTES {
+            prefetch::lines(self.ring.spill_address(self.next.bytes), len as usize, Intent::Read);
+        }
     }
 
     /// Gives the room of every frame taken so far back to the producer.

@@ -103,7 +103,7 @@ fn age(consumer: &mut mpsc::Consumer<'_>, position: u32) {
         ring.slots.at(next).stamp().store(next, Relaxed);
     }
     ring.tail().store(position, Relaxed);
-    consumer.next = position;
+    consumer.go_to(position);
 }
 
 fn drain(consumer: &mut mpsc::Consumer<'_>, stream: &mut Stream, name: NonZeroU32) {

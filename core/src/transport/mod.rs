@@ -190,6 +190,12 @@ pub unsafe trait Transport {
         Glance::Unsure
     }
 
+    /// Whether a [`glance`](Self::glance) would see nothing. It takes no frame, and may always say no.
+    #[inline(always)]
+    fn sees_nothing(&mut self) -> bool {
+        false
+    }
+
     /// Offers `take` the frames that follow the one which [`glance`](Self::glance) has just given, on
     /// the same link, for as long as it returns `true`. A frame that it declines stays the next. The
     /// transport may stop at any point, and a payload lasts only until `take` returns.

@@ -12,7 +12,7 @@ use super::Service;
 use super::contact::Contact;
 use super::heap::{MAX_SEGMENTS, Place};
 use super::station::{Card, Station};
-use crate::links::Links;
+use crate::links::{ByLink, Links};
 use crate::os::{self, Bell, Mapping, Pages};
 use crate::{Address, Error, Result, Settings};
 
@@ -29,7 +29,7 @@ pub(crate) fn geometry(settings: &Settings) -> Geometry {
 #[derive(Debug)]
 pub(crate) struct Port {
     has_news: Arc<AtomicBool>,
-    contacts: Vec<Option<Contact>>,
+    contacts: ByLink<Contact>,
     may_copy: bool,
     serial: u32,
     service: Arc<Service>,
@@ -71,8 +71,14 @@ impl Port {
         };
         service.stations().insert(serial, Station::new(card, Arc::clone(&service.epoll)));
         let (may_copy, service) = (settings.shm_cross_memory, Arc::clone(service));
-        let port =
-            Self { has_news, contacts: Vec::new(), may_copy, serial, service, _mapping: mapping };
+        let port = Self {
+            has_news,
+            contacts: ByLink::default(),
+            may_copy,
+            serial,
+            service,
+            _mapping: mapping,
+        };
         let idle_ns = settings.shm_idle_time.as_nanos() as u64;
         Ok(Shm::new(port, pages, inbox, idle_ns).map_err(Cause::from)?)
     }
@@ -82,12 +88,12 @@ impl Port {
     }
 
     fn contact(&self, link: Link) -> Result<&Contact, CopyError> {
-        self.contacts.get(link as usize).and_then(Option::as_ref).ok_or(CopyError::Gone)
+        self.contacts.get(link).ok_or(CopyError::Gone)
     }
 
     /// Where we have `len` bytes of a peer's heap, until the link is released.
     fn mapped(&mut self, link: Link, place: Place, len: usize) -> Result<*mut u8, CopyError> {
-        let contact = self.contacts.get_mut(link as usize).and_then(Option::as_mut);
+        let contact = self.contacts.get_mut(link);
         let segments = &mut contact.ok_or(CopyError::Gone)?.segments;
         segments.resize_with(MAX_SEGMENTS, || None);
         let segment = segments.get_mut(place.segment).ok_or(CopyError::BadBuffer)?;
@@ -137,15 +143,13 @@ unsafe impl Os for Port {
     fn next_news(&mut self) -> Option<News> {
         let (news, contact) = self.station(Station::next_report)??;
         if let (News::Up { peer, .. }, Some(contact)) = (&news, contact) {
-            let link = peer.link() as usize;
             if self.may_copy && !contact.has_pid() {
                 log::info!(
                     "large messages take the ring, since the peer has `shm_cross_memory` off or one \
                      of us cannot rely on the other's PID"
                 );
             }
-            self.contacts.resize_with(self.contacts.len().max(link + 1), || None);
-            self.contacts[link] = Some(contact);
+            self.contacts.insert(peer.link(), contact);
         }
         Some(news)
     }
@@ -155,7 +159,7 @@ unsafe impl Os for Port {
     }
 
     fn release(&mut self, link: Link) {
-        self.contacts.get_mut(link as usize).map(Option::take);
+        self.contacts.remove(link);
         self.station(|station| station.release(link));
     }
 
@@ -180,7 +184,7 @@ unsafe impl Os for Port {
     }
 
     fn address_for(&mut self, link: Link, bytes: View<'_>) -> Option<u64> {
-        let contact = self.contacts.get_mut(link as usize)?.as_mut()?;
+        let contact = self.contacts.get_mut(link)?;
         match self.service.heap.locate(bytes) {
             Some((place, segment)) if contact.share(place.segment, segment) => {
                 Some(place.to_address())

@@ -6,7 +6,7 @@
 //! The end of a socket is a promise never to touch the other side's inbox again. A link's number is
 //! free when both sides have made it.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -20,7 +20,7 @@ use super::handshake::{Heard, Message};
 use super::heap::MAX_SEGMENTS;
 use crate::Address;
 use crate::address::{Secret, WorkerId};
-use crate::links::Links;
+use crate::links::{ByLink, Links};
 use crate::os::{self, Bell, Epoll, Mapping, Socket};
 
 /// News, and with `Up` the contact that keeps its inbox mapped.
@@ -46,7 +46,7 @@ struct Line {
     /// The peer's own call, which crossed ours. Closing it early would look like a refusal.
     rival: Option<Rival>,
     /// Segments of the peer's heap that the worker has not taken yet, by number.
-    segments: HashMap<usize, Mapping>,
+    segments: BTreeMap<usize, Mapping>,
 }
 
 /// A call that is never answered. Its caller may still be waiting, and must not think us dead.
@@ -98,7 +98,7 @@ impl Card {
 pub(super) struct Station {
     card: Card,
     epoll: Arc<Epoll>,
-    lines: HashMap<Link, Line>,
+    lines: ByLink<Line>,
     /// The link that a `connect` to each peer returns.
     by_peer: HashMap<WorkerId, Link>,
     reports: VecDeque<Report>,
@@ -109,7 +109,7 @@ impl Station {
         Self {
             card,
             epoll,
-            lines: HashMap::new(),
+            lines: ByLink::default(),
             by_peer: HashMap::new(),
             reports: VecDeque::new(),
         }
@@ -137,12 +137,12 @@ impl Station {
 
     /// A link that has gone down counts until the worker has heard so.
     pub(super) fn identity_of(&self, peer: WorkerId) -> Option<Identity> {
-        Some(self.lines.get(self.by_peer.get(&peer)?)?.identity)
+        Some(self.lines.get(*self.by_peer.get(&peer)?)?.identity)
     }
 
     /// Gives back an identity that was taken in vain.
     fn forgo(&self, identity: Identity) {
-        if !self.lines.contains_key(&identity.link()) {
+        if self.lines.get(identity.link()).is_none() {
             self.card.links.give_back(identity);
         }
     }
@@ -188,7 +188,7 @@ impl Station {
             socket,
             pidfd: None,
             rival: None,
-            segments: HashMap::new(),
+            segments: BTreeMap::new(),
         });
         Ok(identity)
     }
@@ -203,7 +203,7 @@ impl Station {
     ) -> Result<(), Refusal> {
         // A caller ends its last link before it calls again, so that shows if we look now.
         let earlier = self.by_peer.get(&peer).copied().inspect(|&link| self.listen(link));
-        let identity = match earlier.and_then(|link| self.lines.get_mut(&link)) {
+        let identity = match earlier.and_then(|link| self.lines.get_mut(link)) {
             Some(line) if line.phase == Phase::Dialling && self.card.address.worker() < peer => {
                 line.rival = Some(Rival(Arc::clone(socket)));
                 return Ok(());
@@ -225,7 +225,7 @@ impl Station {
             socket,
             pidfd,
             rival: None,
-            segments: HashMap::new(),
+            segments: BTreeMap::new(),
         };
         let welcome = || {
             self.watch(&line.socket, identity.link())?;
@@ -246,7 +246,7 @@ impl Station {
 
     /// Reads what a link's socket and pidfd have to say.
     pub(super) fn listen(&mut self, link: Link) {
-        while let Some(line) = self.lines.get_mut(&link).filter(|line| line.phase != Phase::Down) {
+        while let Some(line) = self.lines.get_mut(link).filter(|line| line.phase != Phase::Down) {
             // Asked first, so that the peer's last words are read before its death is believed.
             let is_dead = line.pidfd.as_ref().is_some_and(|pidfd| os::has_ended(pidfd.as_fd()));
             let result = match (Message::receive(&line.socket), line.phase) {
@@ -281,7 +281,7 @@ impl Station {
                 // Nothing else is ever said on a link that is up.
                 _ => Ok(()),
             };
-            if let (Err(refusal), Some(line)) = (result, self.lines.get_mut(&link)) {
+            if let (Err(refusal), Some(line)) = (result, self.lines.get_mut(link)) {
                 (line.phase, line.rival) = (Phase::Up, None);
                 self.report(News::Broken(link, Cause::Refused(refusal)), None);
             }
@@ -294,7 +294,7 @@ impl Station {
         known_as: Identity,
         fds: super::handshake::Enclosure,
     ) -> Result<(), Refusal> {
-        let line = self.lines.get_mut(&link).ok_or(Refusal::BadHandshake)?;
+        let line = self.lines.get_mut(link).ok_or(Refusal::BadHandshake)?;
         // SAFETY: the two go into one report, and the port keeps the contact until `release`.
         let (contact, inbox) = unsafe { Contact::new(&line.socket, fds) }?;
         (line.phase, line.rival, line.pidfd) = (Phase::Up, None, contact.pidfd.clone());
@@ -307,11 +307,11 @@ impl Station {
     /// A segment that a frame from the peer has named, unless it could not be mapped.
     pub(super) fn take_segment(&mut self, link: Link, number: usize) -> Option<Mapping> {
         self.listen(link);
-        self.lines.get_mut(&link)?.segments.remove(&number)
+        self.lines.get_mut(link)?.segments.remove(&number)
     }
 
     pub(super) fn hang_up(&mut self, link: Link) {
-        let Some(line) = self.lines.get_mut(&link) else { return };
+        let Some(line) = self.lines.get_mut(link) else { return };
         say_bye(&line.socket);
         line.rival = None;
         if self.by_peer.get(&line.peer) == Some(&link) {
@@ -321,7 +321,7 @@ impl Station {
 
     pub(super) fn release(&mut self, link: Link) {
         self.hang_up(link);
-        if let Some(line) = self.lines.remove(&link) {
+        if let Some(line) = self.lines.remove(link) {
             self.card.links.give_back(line.identity);
         }
     }

@@ -15,6 +15,7 @@ mod datatypes;
 mod deadlines;
 mod futures;
 mod requests;
+mod shortcuts;
 mod streams;
 mod threads;
 

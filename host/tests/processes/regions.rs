@@ -20,7 +20,8 @@ fn hammer(scene: &mut Scene, worker: &mut Worker, parent: Endpoint) {
         let remote = worker.unpack(parent, &scene.parent().hear()).unwrap();
         let mut results = std::iter::repeat_with(|| worker.fetch(&remote, 0, Atomic::add(1u64)));
         assert_eq!(cause(results.find(Result::is_err).unwrap()), Cause::StaleKey);
-        // What a put would do that had been stopped after its check.
+        // What a put would do that had been stopped after its check, until the owner has its memory.
+        scene.parent().serve_until(worker, "given back");
         if let Some(start) = remote.as_ptr() {
             // SAFETY: the word is mapped while `remote` lasts.
             unsafe { start.cast::<u64>().write_volatile(u64::MAX) };
@@ -41,6 +42,7 @@ fn memory_that_is_given_back_under_fire_never_changes_again() {
         };
         let assert_still = |worker: &mut Worker, word: &u64| {
             let before = *word;
+            child.tell("given back");
             child.serve_until(worker, "stale");
             // SAFETY: it is a reference.
             let after = unsafe { ptr::read_volatile(word) };

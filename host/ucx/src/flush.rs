@@ -125,6 +125,16 @@ fn flush(
     options: &Options,
 ) -> Outcome {
     let turn = worker.turn();
+    if turn.with(|state| state.sends == 0)
+        && !endpoint.is_some_and(Endpoint::has_dialled)
+        && let Some(outcome) =
+            turn.launch_lazily((*options, Role::Flush, endpoint), |state| match endpoint {
+                Some(endpoint) => state.engine().flush(endpoint.peer()),
+                None => state.engine().flush_all(),
+            })
+    {
+        return outcome;
+    }
     let sends = turn.with(|state| {
         let is_send = |request: &Handle| matches!(request.role.get(), Role::Send);
         let id = |request: Handle| request.id.get();

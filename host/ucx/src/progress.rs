@@ -1,5 +1,7 @@
 //! Progress: polling the engine, and running the callbacks of what it finds.
 
+use std::mem;
+
 use crate::state::{BUDGET, State};
 use crate::worker::{Turn, Worker};
 
@@ -8,10 +10,22 @@ use crate::worker::{Turn, Worker};
 const POLLS_PER_YIELD: u32 = 8192;
 
 impl State {
+    /// Counts a progress that found nothing, and returns whether it is time to yield. The engine lets
+    /// about one in a thousand come here if the others take the shortcut.
+    fn count_idle_poll(&mut self) -> bool {
+        self.idle_polls += if mem::take(&mut self.has_idled_quickly) { 1024 } else { 1 };
+        self.is_waiting = true;
+        self.idle_polls >= POLLS_PER_YIELD && mem::take(&mut self.idle_polls) != 0
+    }
+
+    /// Stands for a progress that would find nothing, and returns whether it did.
     #[inline(always)]
-    fn count_idle_poll(&mut self) -> u32 {
-        self.idle_polls = self.idle_polls.wrapping_add(1);
-        self.idle_polls
+    fn progress_in_vain(&mut self) -> bool {
+        let is_idle = !self.has_chores && !self.has_news() && self.engine().poll_in_vain();
+        if is_idle {
+            (self.is_waiting, self.has_idled_quickly) = (true, true);
+        }
+        is_idle
     }
 
     /// Whether an operation has ended or an active message has come.
@@ -30,64 +44,58 @@ impl State {
     }
 }
 
-impl Worker {
-    /// Returns how many events there were.
-    #[inline(always)]
-    fn progress(&'static self) -> u32 {
-        let turn = self.turn();
-        let (has_polled, idle_polls) = turn.with(
-            #[inline(always)]
-            |state| {
-                let has_polled = state.poll();
-                if has_polled || state.has_news() || state.has_chores {
-                    return (has_polled, None);
-                }
-                (false, Some(state.count_idle_poll()))
-            },
-        );
-        let idle_polls = match idle_polls {
-            Some(idle_polls) => idle_polls,
-            None => match turn.follow_up(has_polled.into()) {
-                0 => turn.with(State::count_idle_poll),
-                events => return events,
-            },
-        };
-        drop(turn);
-        if idle_polls.is_multiple_of(POLLS_PER_YIELD) {
-            std::thread::yield_now();
-        }
-        0
-    }
-}
-
 impl Turn {
+    /// Polls once, and completes the receive that has met its message if that is all. Returns whether
+    /// the engine did anything, and whether a callback has run.
+    #[inline(always)]
+    fn step(&self) -> (bool, bool) {
+        let (has_polled, success) = self.with(
+            #[inline(always)]
+            |state| state.poll_for_success(),
+        );
+        match success {
+            Some((request, ending)) => {
+                self.complete(request, ending);
+                (true, true)
+            }
+            None => (has_polled, self.take_bare_active()),
+        }
+    }
+
+    /// Returns how many events there were.
+    ///
     /// A program that was polling in vain is waiting for one thing, so it gets the first at once: one
     /// more poll would cost it a cache miss or a system call. Otherwise it is behind, and gets more.
-    #[inline(never)]
-    fn follow_up(&self, mut events: u32) -> u32 {
-        let is_awaited = self.with(|state| state.idle_polls != 0);
+    #[inline(always)]
+    fn progress(&self) -> u32 {
+        let mut events = 0;
         let is_drained = loop {
-            let delivered = self.deliver();
-            events += delivered;
-            if (is_awaited && delivered != 0) || events >= BUDGET {
+            let (has_polled, mut has_delivered) = self.step();
+            events += u32::from(has_polled | has_delivered);
+            if self.with(State::has_news) {
+                (events, has_delivered) = (events + self.deliver(), true);
+            }
+            if has_delivered && self.with(|state| state.is_waiting) {
                 break false;
             }
-            if events == 0 || !self.with(State::poll) {
+            if !has_polled {
                 break true;
             }
-            events += 1;
+            if events >= BUDGET {
+                break false;
+            }
         };
         if self.with(|state| state.has_chores) {
             events += self.do_chores();
         }
         if events != 0 {
-            self.with(|state| state.idle_polls = is_drained.into());
+            self.with(|state| (state.is_waiting, state.idle_polls) = (is_drained, 0));
         }
         events
     }
 
     /// Runs the callbacks of operations that have ended, and the handlers of active messages.
-    #[inline(always)]
+    #[inline(never)]
     fn deliver(&self) -> u32 {
         let mut delivered = 0;
         while self.with(|state| state.engine().has_completion()) {
@@ -140,5 +148,20 @@ impl Turn {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_worker_progress(worker: &'static Worker) -> u32 {
-    worker.progress()
+    #[inline(never)]
+    extern "C" fn in_full(worker: &'static Worker) -> u32 {
+        let turn = worker.turn();
+        let events = turn.progress();
+        if events == 0 && turn.with(State::count_idle_poll) {
+            drop(turn);
+            std::thread::yield_now();
+        }
+        events
+    }
+    if let Some((mut state, _)) = worker.shortcut()
+        && state.progress_in_vain()
+    {
+        return 0;
+    }
+    in_full(worker)
 }

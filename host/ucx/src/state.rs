@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 
 use bellwire::{Cause, Endpoint as Peer, raw};
-use bellwire_core::proto::{self, Platform, Progress, RequestId};
+use bellwire_core::proto::{self, Envelope, Platform, Progress, RequestId};
 
 use crate::active::Inbox;
 use crate::block::Blocks;
@@ -33,7 +33,11 @@ pub(crate) struct State {
     pub(crate) listeners: Listeners,
     /// The thread that has armed the worker, if nobody has made progress since.
     pub(crate) armed_by: Option<usize>,
-    /// How many polls have found nothing to do since one that did, as far as progress has counted.
+    /// Whether the last progress left nothing to do.
+    pub(crate) is_waiting: bool,
+    /// Whether one has taken the shortcut since `idle_polls` was last counted.
+    pub(crate) has_idled_quickly: bool,
+    /// About how many have found nothing since one did, or yielded.
     pub(crate) idle_polls: u32,
     pub(crate) inbox: Inbox,
     pub(crate) blocks: Blocks,
@@ -57,7 +61,9 @@ impl State {
             drains: Vec::new(),
             listeners: Listeners::default(),
             armed_by: None,
-            idle_polls: 1,
+            is_waiting: true,
+            has_idled_quickly: false,
+            idle_polls: 0,
             inbox: Inbox::default(),
             blocks,
             endpoints: Endpoints::default(),
@@ -76,8 +82,21 @@ impl State {
 
     /// Lets the engine handle one event, and returns whether there was one.
     #[inline(always)]
-    pub(crate) fn poll(&mut self) -> bool {
-        match self.engine().poll() {
+    fn poll(&mut self) -> bool {
+        let progress = self.engine().poll();
+        self.note(progress)
+    }
+
+    /// Like [`poll`](Self::poll), and may take a receive that has just succeeded.
+    #[inline(always)]
+    pub(crate) fn poll_for_success(&mut self) -> (bool, Option<(Handle, Ending)>) {
+        let (progress, success) = self.engine().poll_for_success();
+        (self.note(progress), success.and_then(|it| self.leave_well(it)))
+    }
+
+    #[inline(always)]
+    fn note(&mut self, progress: Progress) -> bool {
+        match progress {
             Progress::Idle => return false,
             Progress::Failed(peer, cause) => self.note_failure(peer, cause),
             _ => {}
@@ -164,8 +183,13 @@ impl State {
     /// A shortcut to [`next_ended`](Self::next_ended) for an operation that has simply succeeded.
     #[inline(always)]
     pub(crate) fn next_success(&mut self) -> Option<(Handle, Ending)> {
-        let (id, envelope) = self.engine().next_success()?;
-        Some((self.leave(id)?, Ending { result: Ok(()), word: envelope.tag, len: envelope.len }))
+        let success = self.engine().next_success()?;
+        self.leave_well(success)
+    }
+
+    #[inline(always)]
+    fn leave_well(&mut self, (id, envelope): (RequestId, Envelope)) -> Option<(Handle, Ending)> {
+        Some((self.leave(id)?, envelope.into()))
     }
 
     /// Takes the operation that ended first.

@@ -61,20 +61,16 @@ fn send_sync(
     })
 }
 
-#[inline(always)]
-fn recv(worker: &'static Worker, data: Data, filter: Filter, options: &Options) -> Result<Outcome> {
-    worker.turn().launch_writing(
-        (options, Role::Receive, None),
-        data,
-        #[inline(always)]
-        |state, buffer| state.engine().recv(filter, buffer),
-    )
-}
-
-/// The one copy of [`recv`] for the older calls.
 #[inline(never)]
-fn recv_old(worker: &'static Worker, data: Data, filter: Filter, options: &Options) -> Outcome {
-    Outcome::of(|| recv(worker, data, filter, options))
+fn recv(worker: &'static Worker, data: Data, filter: Filter, options: &Options) -> Outcome {
+    Outcome::of(|| {
+        worker.turn().launch_writing(
+            (options, Role::Receive, None),
+            data,
+            #[inline(always)]
+            |state, buffer| state.engine().recv(filter, buffer),
+        )
+    })
 }
 
 /// The upper half of MPICH's mask for `MPI_ANY_SOURCE`.
@@ -208,9 +204,8 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
 ) -> Outcome {
     // SAFETY: the caller's promise.
     let data = unsafe { Data::of(buffer, count, param) };
-    if param.is_host_memory()
-        && let Ok(options) = Options::tagged(param)
-        && let Some(request) = worker.try_post(&options, data, Filter::masked(tag, mask))
+    if param.is_patient()
+        && let Some(request) = worker.try_post(param, data, Filter::masked(tag, mask))
     {
         return request.into();
     }
@@ -233,7 +228,13 @@ unsafe extern "C" fn recv_in_full(
     if mask >> 32 == ANY_MPICH_RANK && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
         return recv_deferred(worker, data, Filter::masked(tag, mask), param);
     }
-    Outcome::of(|| recv(worker, data, Filter::masked(tag, mask), &Options::tagged(param)?))
+    let filter = Filter::masked(tag, mask);
+    if param.is_patient()
+        && let Some(outcome) = worker.try_recv_stored(param, data, filter)
+    {
+        return outcome;
+    }
+    Outcome::of(|| Ok(recv(worker, data, filter, &Options::tagged(param)?)))
 }
 
 #[unsafe(no_mangle)]
@@ -249,9 +250,9 @@ unsafe extern "C" fn ucp_tag_recv_nb(
     // SAFETY: the caller's promise.
     let data = unsafe { Data::new(buffer, count, datatype) };
     let filter = Filter::masked(tag, mask);
-    match worker.try_post(&always_a_request(callback), data, filter) {
+    match worker.try_post(always_a_request(callback), data, filter) {
         Some(request) => request.into(),
-        None => recv_old(worker, data, filter, &always_a_request(callback)),
+        None => recv(worker, data, filter, &always_a_request(callback)),
     }
 }
 
@@ -268,7 +269,7 @@ unsafe extern "C" fn ucp_tag_recv_nbr(
     // SAFETY: the caller's promise.
     let (data, mut options) = (unsafe { Data::new(buffer, count, datatype) }, Options::at(request));
     options.needs_request = true;
-    match recv_old(worker, data, Filter::masked(tag, mask), &options).status() {
+    match recv(worker, data, Filter::masked(tag, mask), &options).status() {
         Status::INPROGRESS => Status::OK,
         error => error,
     }

@@ -74,6 +74,17 @@ impl<S: ChunkSource> Posted<S> {
         if self.in_use == 0 { self.fresh.head() } else { NIL }
     }
 
+    #[inline(always)]
+    pub(in crate::proto) fn is_empty(&self) -> bool {
+        self.in_use == 0 && self.fresh.is_empty()
+    }
+
+    /// The receive that [`first`](Self::first) leads to just before `index`, which may be [`NIL`].
+    #[inline(always)]
+    pub(in crate::proto) fn before(&self, requests: &mut [Request], index: u32) -> u32 {
+        self.fresh.before(requests, index, node)
+    }
+
     /// Takes out the receives from the [`first`](Self::first) up to `index`, which may be [`NIL`].
     #[inline(always)]
     pub(in crate::proto) fn remove_before(&mut self, requests: &mut [Request], index: u32) {
@@ -185,6 +196,7 @@ impl<S: ChunkSource> Posted<S> {
     }
 
     /// The oldest receive that accepts the message, or [`NIL`].
+    #[inline]
     pub(in crate::proto) fn find(
         &mut self,
         requests: &mut [Request],
@@ -197,9 +209,14 @@ impl<S: ChunkSource> Posted<S> {
             oldest = oldest.min(found.unwrap_or(oldest));
             classes &= classes.wrapping_sub(1);
         }
-        if oldest.1 != NIL {
+        if oldest.1 != NIL || self.fresh.is_empty() {
             return oldest.1;
         }
+        self.find_fresh(requests, tag, peer)
+    }
+
+    #[inline(never)]
+    fn find_fresh(&mut self, requests: &mut [Request], tag: u64, peer: EndpointId) -> u32 {
         let mut index = self.fresh.head();
         while let Some(request) = requests.get(index as usize)
             && !request.filter().accepts(tag, peer)

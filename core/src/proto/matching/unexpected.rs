@@ -7,8 +7,8 @@ use super::{Filter, Shape, shift_for};
 use crate::array::Array;
 use crate::list::{List, Node};
 use crate::memory::ChunkSource;
-use crate::proto::Envelope;
 use crate::proto::message::{Message, node};
+use crate::proto::{EndpointId, Envelope};
 
 /// How many shapes can have an index at once. Others search from the front.
 pub(in crate::proto) const INDEXES: usize = 4;
@@ -20,14 +20,12 @@ const GLANCE: usize = 8;
 struct Index<S: ChunkSource> {
     shape: Shape,
     shift: u32,
-    /// How many of the buckets are in use.
-    len: usize,
     buckets: Array<List, S>,
 }
 
 impl<S: ChunkSource> Index<S> {
-    fn bucket(&mut self, messages: &[Message], index: u32) -> Option<&mut List> {
-        let envelope = messages.get(index as usize)?.envelope;
+    #[inline(always)]
+    fn bucket(&mut self, envelope: Envelope) -> Option<&mut List> {
         self.buckets.at_mut(self.shape.bucket(envelope.tag, envelope.peer, self.shift))
     }
 }
@@ -38,11 +36,18 @@ pub(in crate::proto) struct Unexpected<S: ChunkSource> {
     len: usize,
     /// How many of the indexes are in use.
     built: usize,
+    /// The fewest buckets that one of them has.
+    capacity: usize,
     indexes: [Index<S>; INDEXES],
 }
 
 fn indexed(number: usize) -> impl Fn(&mut Message) -> &mut Node {
     move |message| message.indexed.get_mut(number).unwrap_or(&mut message.node)
+}
+
+#[inline(always)]
+fn accepted(filter: Filter) -> impl Fn((u32, &Message)) -> Option<u32> {
+    move |(index, it)| filter.accepts(it.envelope.tag, it.envelope.peer).then_some(index)
 }
 
 /// The messages from `first` on, along the nodes that `next` follows.
@@ -57,13 +62,10 @@ fn walk(
 
 impl<S: ChunkSource> Unexpected<S> {
     pub(in crate::proto) fn new(source: &S) -> Self {
-        let index = |_| Index {
-            shape: Shape::default(),
-            shift: 0,
-            len: 0,
-            buckets: Array::new(source.clone()),
-        };
-        Self { arrivals: List::EMPTY, len: 0, built: 0, indexes: core::array::from_fn(index) }
+        let index =
+            |_| Index { shape: Shape::default(), shift: 0, buckets: Array::new(source.clone()) };
+        let indexes = core::array::from_fn(index);
+        Self { arrivals: List::EMPTY, len: 0, built: 0, capacity: 0, indexes }
     }
 
     #[inline(always)]
@@ -71,7 +73,7 @@ impl<S: ChunkSource> Unexpected<S> {
         self.arrivals.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::proto) fn push(&mut self, messages: &mut [Message], message: u32) {
         self.arrivals.push(messages, message, node);
         self.len = self.len.wrapping_add(1);
@@ -82,17 +84,34 @@ impl<S: ChunkSource> Unexpected<S> {
 
     #[inline(never)]
     fn index(&mut self, messages: &mut [Message], message: u32) {
-        if self.indexes.iter().take(self.built).any(|index| index.len < self.len) {
+        if self.len > self.capacity {
             self.built = 0;
         }
-        for (number, index) in self.indexes.iter_mut().enumerate().take(self.built) {
-            if let Some(bucket) = index.bucket(messages, message) {
-                bucket.push(messages, message, indexed(number));
+        self.each_bucket(messages, message, |bucket, messages, number| {
+            bucket.push(messages, message, indexed(number));
+        });
+    }
+
+    /// Calls `act` with the message's bucket in each index, and the number of that.
+    #[inline(always)]
+    fn each_bucket(
+        &mut self,
+        messages: &mut [Message],
+        message: u32,
+        act: impl Fn(&mut List, &mut [Message], usize),
+    ) {
+        let Some(&Message { envelope, .. }) = messages.get(message as usize) else { return };
+        for (number, index) in self.indexes.iter_mut().enumerate() {
+            if number == self.built {
+                break;
+            }
+            if let Some(bucket) = index.bucket(envelope) {
+                act(bucket, messages, number);
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::proto) fn remove(&mut self, messages: &mut [Message], message: u32) {
         self.arrivals.remove(messages, message, node);
         self.len = self.len.wrapping_sub(1);
@@ -105,11 +124,9 @@ impl<S: ChunkSource> Unexpected<S> {
 
     #[inline(never)]
     fn unindex(&mut self, messages: &mut [Message], message: u32) {
-        for (number, index) in self.indexes.iter_mut().enumerate().take(self.built) {
-            if let Some(bucket) = index.bucket(messages, message) {
-                bucket.remove(messages, message, indexed(number));
-            }
-        }
+        self.each_bucket(messages, message, |bucket, messages, number| {
+            bucket.remove(messages, message, indexed(number));
+        });
     }
 
     /// The message that arrived first, from which their nodes lead to the others.
@@ -125,31 +142,57 @@ impl<S: ChunkSource> Unexpected<S> {
         filter: Filter,
     ) -> Option<u32> {
         let Envelope { tag, peer, .. } = messages.get(self.oldest() as usize)?.envelope;
-        if filter.accepts(tag, peer) { Some(self.oldest()) } else { self.search(messages, filter) }
+        if filter.accepts(tag, peer) {
+            return Some(self.oldest());
+        }
+        let Filter { tag, mask, peer, .. } = filter;
+        self.search(messages, tag, mask, peer)
     }
 
-    fn search(&mut self, messages: &mut [Message], filter: Filter) -> Option<u32> {
-        let accepted = |(index, message): (u32, &Message)| {
-            filter.accepts(message.envelope.tag, message.envelope.peer).then_some(index)
-        };
-        let (shape, oldest) = (filter.shape(), self.arrivals.head());
-        let search = |messages: &[Message], most| {
-            walk(messages, oldest, |m| Some(&m.node)).take(most).find_map(accepted)
-        };
-        let number =
-            match self.indexes.iter().take(self.built).position(|index| index.shape == shape) {
-                Some(number) => number,
-                None => match search(messages, GLANCE) {
-                    None if self.len > GLANCE => match self.build(messages, shape) {
-                        Some(number) => number,
-                        None => return search(messages, usize::MAX),
-                    },
-                    found => return found,
-                },
-            };
+    /// The filter comes in parts so that they are passed in registers.
+    #[inline(never)]
+    fn search(
+        &mut self,
+        messages: &mut [Message],
+        tag: u64,
+        mask: u64,
+        peer: EndpointId,
+    ) -> Option<u32> {
+        let filter = Filter::masked(tag, mask).sent_by(peer);
+        let mut built = self.indexes.iter().take(self.built);
+        match built.position(|index| index.shape == filter.shape()) {
+            Some(number) => self.search_index(messages, number, filter),
+            None => self.search_without_index(messages, tag, mask, peer),
+        }
+    }
+
+    #[inline(always)]
+    fn search_index(&self, messages: &[Message], number: usize, filter: Filter) -> Option<u32> {
         let index = self.indexes.get(number)?;
-        let first = index.buckets.at(shape.bucket(filter.tag, filter.peer, index.shift))?.head();
-        walk(messages, first, |message| message.indexed.get(number)).find_map(accepted)
+        let bucket = index.buckets.at(index.shape.bucket(filter.tag, filter.peer, index.shift))?;
+        walk(messages, bucket.head(), |message| message.indexed.get(number))
+            .find_map(accepted(filter))
+    }
+
+    #[inline(never)]
+    fn search_without_index(
+        &mut self,
+        messages: &mut [Message],
+        tag: u64,
+        mask: u64,
+        peer: EndpointId,
+    ) -> Option<u32> {
+        let (filter, oldest) = (Filter::masked(tag, mask).sent_by(peer), self.arrivals.head());
+        let search = |messages: &[Message], most| {
+            walk(messages, oldest, |m| Some(&m.node)).take(most).find_map(accepted(filter))
+        };
+        match search(messages, GLANCE) {
+            None if self.len > GLANCE => match self.build(messages, filter.shape()) {
+                Some(number) => self.search_index(messages, number, filter),
+                None => search(messages, usize::MAX),
+            },
+            found => found,
+        }
     }
 
     #[cold]
@@ -159,10 +202,11 @@ impl<S: ChunkSource> Unexpected<S> {
         let len = self.len.checked_mul(2)?.checked_next_power_of_two()?;
         index.buckets.reserve(len).ok()?;
         index.buckets.get_mut(..len)?.fill(List::EMPTY);
-        (index.shape, index.len, index.shift) = (shape, len, shift_for(len));
+        (index.shape, index.shift) = (shape, shift_for(len));
+        self.capacity = if number == 0 { len } else { self.capacity.min(len) };
         let mut message = self.arrivals.head();
-        while let Some(bucket) = index.bucket(messages, message) {
-            bucket.push(messages, message, indexed(number));
+        while let Some(&Message { envelope, .. }) = messages.get(message as usize) {
+            index.bucket(envelope)?.push(messages, message, indexed(number));
             message = messages.get(message as usize)?.node.next();
         }
         self.built = number.wrapping_add(1);

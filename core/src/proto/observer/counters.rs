@@ -118,7 +118,7 @@ impl<S: ChunkSource> Tallies<S> {
         link: Link,
         old: Option<&Endpoint>,
     ) -> Result<(), OutOfMemory> {
-        self.by_link.reserve((link as usize).saturating_add(1))?;
+        self.by_link.extend_to((link as usize).saturating_add(1))?;
         if let Some((old, tally)) = old.zip(self.by_link.at_mut(link))
             && old.state == State::Vacant
         {

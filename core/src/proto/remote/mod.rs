@@ -179,8 +179,7 @@ impl<P: Platform> Worker<P> {
     /// The address of a range within `reach` of a mapping, if nothing holds the access back.
     #[inline(always)]
     fn direct(&self, remote: &Remote, reach: usize, offset: usize, len: usize) -> Option<*mut u8> {
-        let is_direct = offset < reach
-            && len <= reach.wrapping_sub(offset)
+        let is_direct = reach.checked_sub(len.max(1)).is_some_and(|last| offset <= last)
             && remote.mapping.is_open()
             && self.endpoints.get(remote.peer).is_some_and(|endpoint| endpoint.traffic.is_direct);
         is_direct.then(|| remote.mapping.at(offset))

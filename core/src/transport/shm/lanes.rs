@@ -16,7 +16,7 @@ use crate::sync::fence;
 use crate::transport::Link;
 
 /// A peer is offered a lane when this many of its frames come between two sweeps.
-const BUSY_FRAMES: u8 = if cfg!(loom) { 1 } else { 8 };
+pub(super) const BUSY_FRAMES: u8 = if cfg!(loom) { 1 } else { 8 };
 
 #[derive(Debug)]
 pub(super) struct Lane {
@@ -79,6 +79,7 @@ impl<S: ChunkSource> Lanes<S> {
         self.taken.count_ones()
     }
 
+    #[inline(always)]
     pub(super) fn any_polled(&self) -> bool {
         self.polled != 0
     }
@@ -86,7 +87,7 @@ impl<S: ChunkSource> Lanes<S> {
     /// Whether a lane other than `skipped`, which may be [`NIL`], has a frame.
     #[inline(always)]
     pub(super) fn any_ready_but(&self, skipped: u32) -> bool {
-        let mut lanes = self.polled & !1u64.checked_shl(skipped).unwrap_or(0);
+        let mut lanes = self.polled & !(u64::from(skipped != NIL) << (skipped % u64::BITS));
         while lanes != 0 && !self.has_frame(lanes.trailing_zeros()) {
             lanes &= lanes.wrapping_sub(1);
         }

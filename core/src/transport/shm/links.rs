@@ -47,7 +47,9 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
             return self.fail(link, Error::Refused(Refusal::BadHandshake));
         }
         // The peer may have filled the ring and gone to sleep before we could wake it.
-        self.wake_if_waiting_for_room(link);
+        if self.has_had_waiters {
+            self.wake_if_waiting_for_room(link);
+        }
         Some(Event::Opened(link, limits))
     }
 

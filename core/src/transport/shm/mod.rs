@@ -44,8 +44,12 @@ pub struct Shm<O, S: ChunkSource> {
     last: u32,
     /// Where our next frame to the hot lane's peer goes, if we have waited since its last one.
     reply_room: Option<Room>,
+    /// The length of the last payload that ended such a wait.
+    awaited_bytes: u32,
     /// Whether a ring may be due to be freed, or a nap to be ended.
     is_unsettled: bool,
+    /// Whether a peer has ever been found asleep until there is room.
+    has_had_waiters: bool,
     /// Rotates lanes, the shared ring and chores, so that none can starve the others.
     turn: u8,
     lanes: lanes::Lanes<S>,
@@ -72,7 +76,9 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
             hot: NIL,
             last: NIL,
             reply_room: None,
+            awaited_bytes: 0,
             is_unsettled: false,
+            has_had_waiters: false,
             turn: 0,
             lanes: lanes::Lanes::new(source.clone(), inbox.geometry().lanes)?,
             peers: peers::Peers::new(source.clone()),
@@ -221,14 +227,21 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
             .or_else(|| self.pulls.step(&self.inbox, &mut self.os, &mut self.peers))
     }
 
-    /// Looks at everything but the hot lane.
+    /// Follows a look at the hot lane that found nothing, and returns whether no other has a frame.
     #[inline(always)]
-    fn glance_elsewhere(&self) -> Glance<'static> {
-        let is_stirring = self.is_unsettled
-            || self.shared.is_ready()
-            || self.has_chores()
-            || self.lanes.any_ready_but(self.hot);
-        if is_stirring { Glance::Unsure } else { Glance::Nothing }
+    fn await_hot_lane(&mut self) -> bool {
+        if let Some(lane) = self.lanes.get(self.hot) {
+            lane.consumer.watch_payload(self.awaited_bytes);
+            if self.reply_room.is_none() {
+                self.reply_room = self.peers.outbox(lane.link).and_then(Outbox::start_waiting);
+            }
+        }
+        !self.lanes.any_ready_but(self.hot)
+    }
+
+    #[inline(always)]
+    fn is_idle_but_for_lanes(&self) -> bool {
+        !(self.is_unsettled || self.shared.is_ready() || self.has_chores())
     }
 
     #[inline(never)]
@@ -284,17 +297,19 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
 
     #[inline(always)]
     fn glance(&mut self) -> Glance<'_> {
-        let Some(lane) = self.lanes.get(self.hot) else { return self.glance_elsewhere() };
         // SAFETY: the lane is freed only by the next poll, tick or arm.
-        let Some(frame) = (unsafe { lane.consumer.peek() }) else {
-            self.reply_room = self.peers.outbox(lane.link).and_then(|it| it.next_room());
-            return self.glance_elsewhere();
+        let hot =
+            self.lanes.get(self.hot).and_then(|it| Some((unsafe { it.consumer.peek() }?, it)));
+        let Some((frame, lane)) = hot else {
+            let is_idle =
+                (!self.lanes.any_polled() || self.await_hot_lane()) && self.is_idle_but_for_lanes();
+            return if is_idle { Glance::Nothing } else { Glance::Unsure };
         };
         match frame {
             Ok(Frame { header, payload }) if !Control::is_control(header) => {
                 // A frame that we were waiting for is likely to be answered.
                 if let Some(room) = self.reply_room {
-                    self.reply_room = None;
+                    (self.reply_room, self.awaited_bytes) = (None, payload.len() as u32);
                     room.prepare_reply(payload);
                 }
                 let link = lane.link;
@@ -306,6 +321,14 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
             }
             _ => Glance::Unsure,
         }
+    }
+
+    #[inline(always)]
+    fn sees_nothing(&mut self) -> bool {
+        let is_hot = |lane: &mut lanes::Lane| lane.consumer.is_ready();
+        (!self.lanes.any_polled()
+            || (!self.lanes.get(self.hot).is_some_and(is_hot) && self.await_hot_lane()))
+            && self.is_idle_but_for_lanes()
     }
 
     #[inline(always)]

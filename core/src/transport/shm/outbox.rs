@@ -1,6 +1,7 @@
 //! Writing to one peer's inbox.
 
 use super::inbox::{Cell, Inbox};
+use super::lanes::BUSY_FRAMES;
 use super::wire::{Control, Grant};
 use super::{Identity, Os, sleep};
 use crate::View;
@@ -17,6 +18,9 @@ pub(super) struct Outbox {
     grant: u32,
     /// Whether we have a lane, and the peer's barriers make our fences needless.
     is_unfenced: bool,
+    /// How many more frames must take the shared ring before the peer can grant a lane. Until then
+    /// the cell is not read, which spares a quiet peer a second page.
+    until_busy: u8,
     pub(super) cell: Cell,
     pub(super) inbox: Inbox,
     shared: mpsc::Producer<'static>,
@@ -27,7 +31,17 @@ impl Outbox {
     /// Returns `None` if the inbox has no cell for the identity.
     pub(super) fn new(inbox: Inbox, known_as: Identity) -> Option<Self> {
         let (cell, shared) = (inbox.cell(known_as.link())?, inbox.shared_producer());
-        Some(Self { lane: None, grant: 0, is_unfenced: false, cell, inbox, shared, known_as })
+        let until_busy = BUSY_FRAMES;
+        Some(Self {
+            lane: None,
+            grant: 0,
+            is_unfenced: false,
+            until_busy,
+            cell,
+            inbox,
+            shared,
+            known_as,
+        })
     }
 
     /// Sends on the lane without a fence, if that is possible. Otherwise it changes nothing.
@@ -83,6 +97,9 @@ impl Outbox {
         header: Header,
         payload: Gather<'_>,
     ) -> Result<(), Full> {
+        if let Some(left) = self.until_busy.checked_sub(1) {
+            return self.send_shared(os, link, header, payload).map(|()| self.until_busy = left);
+        }
         // ORDERING: pairs with the store in `Lanes::offer`, which follows the lane's last `free`.
         let grant = self.cell.grant().load(Acquire);
         if grant != self.grant {
@@ -108,8 +125,8 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub(super) fn next_room(&self) -> Option<Room> {
-        self.lane.as_ref()?.next_room()
+    pub(super) fn start_waiting(&mut self) -> Option<Room> {
+        self.lane.as_mut()?.start_waiting()
     }
 
     /// Whether another `send` may succeed.

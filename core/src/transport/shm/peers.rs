@@ -69,7 +69,7 @@ impl<S: ChunkSource> Peers<S> {
 
     /// Enters a peer, unless it is there already.
     pub(super) fn admit(&mut self, identity: Identity) -> Result<&mut Peer, OutOfMemory> {
-        self.table.reserve((identity.link() as usize).wrapping_add(1))?;
+        self.table.extend_to((identity.link() as usize).wrapping_add(1))?;
         let peer = self.table.at_mut(identity.link()).ok_or(OutOfMemory)?;
         peer.identity = Some(identity);
         Ok(peer)

@@ -88,6 +88,7 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
         }
         // ORDERING: pairs with the swap of this word in `fall_asleep`, which follows the cell's.
         self.inbox.room_word().swap(0, Acquire);
+        self.has_had_waiters = true;
         for link in 0..self.peers.len() {
             self.wake_if_waiting_for_room(link);
         }

@@ -197,6 +197,7 @@ constants! {
     }
     u64 {
         UCP_AM_HANDLER_PARAM_FIELD_ID = 1 << 0,
+        UCP_AM_HANDLER_PARAM_FIELD_FLAGS = 1 << 1,
         UCP_AM_HANDLER_PARAM_FIELD_CB = 1 << 2,
         UCP_AM_HANDLER_PARAM_FIELD_ARG = 1 << 3,
     }
@@ -212,6 +213,7 @@ constants! {
     }
     u32 {
         UCP_CB_PARAM_FLAG_DATA = 1 << 0,
+        UCP_AM_FLAG_PERSISTENT_DATA = 1 << 1,
     }
     u32 {
         UCP_STREAM_RECV_FLAG_WAITALL = 1 << 0,

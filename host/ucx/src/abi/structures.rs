@@ -230,7 +230,7 @@ structures! {
     ucp_am_handler_param_t {
         field_mask: u64,
         id: u32 = UCP_AM_HANDLER_PARAM_FIELD_ID,
-        flags: u32,
+        flags: u32 = UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
         cb: Option<ActiveHandler> = UCP_AM_HANDLER_PARAM_FIELD_CB,
         arg: *mut c_void = UCP_AM_HANDLER_PARAM_FIELD_ARG,
     }

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
 use bellwire::{Cause, Endpoint as Peer, Envelope, View};
@@ -22,6 +23,8 @@ pub(super) type OldHandler =
 #[derive(Clone, Copy)]
 pub(super) enum Handler {
     Current(ActiveHandler, *mut c_void),
+    /// Likewise, but it must always be able to keep the data.
+    Keeping(ActiveHandler, *mut c_void),
     /// It knows no header and no rendezvous.
     Old(OldHandler, *mut c_void),
 }
@@ -121,6 +124,24 @@ fn split_header(header: View<'_>) -> Result<(View<'_>, Trailer), Loss> {
 }
 
 impl State {
+    /// Takes the engine's next message if it has no header, fits in `room`, and is for a handler that
+    /// need not keep it. Gives that handler, its argument and the length.
+    #[inline(always)]
+    pub(super) fn next_bare(
+        &mut self,
+        room: &mut [MaybeUninit<u8>],
+    ) -> Option<(ActiveHandler, *mut c_void, usize)> {
+        let Self { host, inbox, .. } = self;
+        let engine = state::engine(host);
+        let (id, len) = engine.bare_active().filter(|&(_, len)| len <= room.len())?;
+        let Handler::Current(handler, argument) = inbox.handler(id)? else { return None };
+        // A message that came earlier has its turn first.
+        (inbox.backlog.is_empty() && !engine.has_completion()).then_some(())?;
+        // SAFETY: the room is borrowed exclusively, and is long enough.
+        unsafe { engine.active()?.payload()?.copy_to_raw(room.as_mut_ptr().cast()) };
+        Some((handler, argument, len))
+    }
+
     /// Takes the engine's next message, and gives it if it is its turn to be handled.
     #[inline(always)]
     pub(super) fn next_arrival(&mut self) -> Result<Option<Arrival>, Loss> {

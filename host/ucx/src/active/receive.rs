@@ -1,6 +1,7 @@
 //! Handlers of active messages, and what they do with their data.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ptr;
 
 use bellwire::View;
@@ -15,12 +16,40 @@ use crate::status::{Outcome, Result, Status};
 use crate::tag::recv_claimed;
 use crate::worker::{Turn, Worker};
 
+/// The longest payload that a handler may be shown without being able to keep it. UCX does the same with
+/// what fits in one element of its ring, which is more.
+const STACK_BYTES: usize = 32;
+
+#[cold]
+fn cannot_keep() {
+    log::error!("a handler cannot keep data that comes without `UCP_AM_RECV_ATTR_FLAG_DATA`");
+}
+
 #[cold]
 pub(super) fn bad_id(id: u32) -> Status {
     Status::INVALID_PARAM.because(format!("{id} is over 65535, the last id of an active message"))
 }
 
 impl Turn {
+    /// A shortcut to [`take_active`](Self::take_active) for a short message, which goes on the stack.
+    #[inline(always)]
+    pub(crate) fn take_bare_active(&self) -> bool {
+        #[repr(align(16))]
+        struct Room([MaybeUninit<u8>; STACK_BYTES]);
+        let mut room = Room([MaybeUninit::uninit(); STACK_BYTES]);
+        let bare = self.with(
+            #[inline(always)]
+            |state| state.next_bare(&mut room.0),
+        );
+        let Some((handler, argument, len)) = bare else { return false };
+        let param = ucp_am_recv_param_t { recv_attr: 0, reply_ep: ptr::null() };
+        let data = room.0.as_mut_ptr().cast();
+        if handler(argument, ptr::null(), 0, data, len, &param) == Status::INPROGRESS {
+            cannot_keep();
+        }
+        true
+    }
+
     /// Takes the engine's next active message, and runs its handler if it is its turn.
     #[inline(never)]
     pub(crate) fn take_active(&self) {
@@ -55,7 +84,7 @@ impl Turn {
             (block.start().as_ptr(), block.len.get(), block.claim.get().is_some());
         block.is_in_handler.set(true);
         let status = match self.with(|state| state.inbox.handler(id)) {
-            Some(Handler::Current(handler, argument)) => {
+            Some(Handler::Current(handler, argument) | Handler::Keeping(handler, argument)) => {
                 let kind = match is_claimed || trailer.has(UCP_AM_SEND_FLAG_RNDV) {
                     true => UCP_AM_RECV_ATTR_FLAG_RNDV,
                     false => UCP_AM_RECV_ATTR_FLAG_DATA,
@@ -110,7 +139,9 @@ extern "C" fn ucp_worker_set_am_recv_handler(
         let missing = || Status::INVALID_PARAM.because("a handler needs its `id` and its `cb`");
         let (id, handler) = param.id().zip(param.cb()).ok_or_else(missing)?;
         let id = id.try_into().map_err(|_| bad_id(id))?;
-        let handler = handler.map(|it| Handler::Current(it, param.arg().unwrap_or_default()));
+        let keeps = param.flags().is_some_and(|flags| flags & UCP_AM_FLAG_PERSISTENT_DATA != 0);
+        let form = if keeps { Handler::Keeping } else { Handler::Current };
+        let handler = handler.map(|it| form(it, param.arg().unwrap_or_default()));
         worker.turn().with(|state| state.inbox.set_handler(id, handler));
         Ok(())
     })

@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::{IS_PIECE, MAX_HEADER_BYTES, PIECE_BYTES, Trailer, VERSION};
 use crate::abi::*;
-use crate::datatype::Data;
+use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
 use crate::request::{Callback, OldCallback, Options, Param};
 use crate::state::State;
@@ -102,6 +102,30 @@ impl Head<'_> {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_am_send_nbx(
+    endpoint: &'static Endpoint,
+    id: u32,
+    header: *const u8,
+    header_len: usize,
+    buffer: *mut u8,
+    count: usize,
+    param: Param,
+) -> Outcome {
+    // SAFETY: the caller's promise.
+    let bytes = || unsafe { Data::new(buffer, count, BYTES) };
+    if let (Ok(id), 0) = (u16::try_from(id), header_len)
+        && param.is_plain_bytes()
+        && !param.has_flag(TOLD)
+        && (Head { endpoint, id, header: &[], flags: 0 }).try_send(bytes())
+    {
+        return Outcome::DONE;
+    }
+    // SAFETY: likewise.
+    unsafe { send_in_full(endpoint, id, header, header_len, buffer, count, param) }
+}
+
+/// It has the arguments of `ucp_am_send_nbx`, and a stack frame with room for a header.
+#[inline(never)]
+unsafe extern "C" fn send_in_full(
     endpoint: &'static Endpoint,
     id: u32,
     header: *const u8,

@@ -78,6 +78,11 @@ impl Endpoint {
         self.details.borrow().user_data
     }
 
+    /// Whether it was made by a call to a listener.
+    pub(crate) fn has_dialled(&self) -> bool {
+        self.details.borrow().call.is_some()
+    }
+
     /// Whether it waits for a listener's answer.
     pub(crate) fn is_dialling(&self) -> bool {
         self.details.borrow().call.as_ref().is_some_and(|call| call.answer().is_none())

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use bellwire::Cause;
-use bellwire_core::proto::Completion;
+use bellwire_core::proto::{Completion, Envelope};
 
 use super::{Callback, Handle, Owner, Role};
 use crate::abi::ucp_tag_recv_info_t;
@@ -25,6 +25,13 @@ impl Ending {
 
     pub(crate) fn failed(cause: Cause) -> Self {
         Self { result: Err(cause), ..Self::WELL }
+    }
+}
+
+impl From<Envelope> for Ending {
+    #[inline(always)]
+    fn from(envelope: Envelope) -> Self {
+        Self { result: Ok(()), word: envelope.tag, len: envelope.len }
     }
 }
 

@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicI8, Ordering::Acquire};
 use bellwire_core::proto::RequestId;
 
 pub(crate) use self::end::Ending;
-pub(crate) use self::options::{Callback, OldCallback, Options, Param, Report};
+pub(crate) use self::options::{Callback, OldCallback, Options, Param, Report, Unread};
 pub(crate) use self::pool::{ClientArea, Pool};
 pub(crate) use self::start::{Begun, blocking};
 use crate::abi::*;

@@ -82,17 +82,15 @@ impl Options {
     /// For any operation but a receive.
     #[inline(always)]
     pub(crate) fn plain(param: Param) -> Result<Self> {
+        param.require_host()?;
         // SAFETY: the caller's promise that the callback is of the operation's kind.
-        Self::new(param, |callback| Callback::Plain(unsafe { function(callback) }))
+        Ok(Self::new(param, |callback| Callback::Plain(unsafe { function(callback) })))
     }
 
     /// For a receive of a tagged message.
     #[inline(always)]
     pub(crate) fn tagged(param: Param) -> Result<Self> {
-        let report = param.recv_info().and_then(NonNull::new);
-        let report = report.map_or(Report::None, |info| Report::Tag(info.cast()));
-        // SAFETY: as in `plain`.
-        Ok(Self { report, ..Self::new(param, |it| Callback::Tag(unsafe { function(it) }))? })
+        param.require_host().map(|()| Unread::read(param))
     }
 
     /// For any other receive.
@@ -100,20 +98,33 @@ impl Options {
     pub(crate) fn untagged(param: Param) -> Result<Self> {
         let report = param.recv_info().and_then(NonNull::new);
         let report = report.map_or(Report::None, |len| Report::Length(len.cast()));
+        param.require_host()?;
         // SAFETY: as in `plain`.
-        Ok(Self { report, ..Self::new(param, |it| Callback::Length(unsafe { function(it) }))? })
+        Ok(Self { report, ..Self::new(param, |it| Callback::Length(unsafe { function(it) })) })
     }
 
     #[inline(always)]
-    fn new(param: Param, form: impl FnOnce(*const c_void) -> Callback) -> Result<Self> {
-        param.memory_type().map_or(Ok(()), crate::memory::require_host)?;
-        Ok(Self {
+    fn new(param: Param, form: impl FnOnce(*const c_void) -> Callback) -> Self {
+        Self {
             memory: param.request().and_then(NonNull::new),
             user_data: param.user_data().unwrap_or(ptr::null_mut()),
             needs_request: param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL),
             is_urgent: param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL),
             ..Self::calling(param.cb().filter(|callback| !callback.is_null()), form)
-        })
+        }
+    }
+
+    /// Says what came, for a receive that ends in its call.
+    #[inline(always)]
+    pub(super) fn report(&self, info: ucp_tag_recv_info_t) {
+        // SAFETY: the caller of the library has lent the place for this.
+        unsafe {
+            match self.report {
+                Report::None => {}
+                Report::Tag(place) => place.write(info),
+                Report::Length(place) => place.write(info.length),
+            }
+        }
     }
 
     /// The same for a flush or a close, which UCX never refuses.
@@ -139,7 +150,55 @@ unsafe fn function<F: Copy>(address: *const c_void) -> F {
     unsafe { std::mem::transmute_copy(&address) }
 }
 
+/// Options that a shortcut reads only when it is done with the engine, so that they need no registers
+/// until then.
+pub(crate) trait Unread: Copy {
+    /// Whether the request is in the caller's memory.
+    fn has_memory(self) -> bool;
+    fn read(self) -> Options;
+}
+
+impl Unread for Options {
+    #[inline(always)]
+    fn has_memory(self) -> bool {
+        self.memory.is_some()
+    }
+
+    #[inline(always)]
+    fn read(self) -> Options {
+        self
+    }
+}
+
+/// For a receive of a tagged message into host memory.
+impl Unread for Param {
+    #[inline(always)]
+    fn has_memory(self) -> bool {
+        self.request().is_some_and(|request| !request.is_null())
+    }
+
+    #[inline(always)]
+    fn read(self) -> Options {
+        let report = self.recv_info().and_then(NonNull::new);
+        let report = report.map_or(Report::None, |info| Report::Tag(info.cast()));
+        // SAFETY: the caller's promise that the callback is of the operation's kind.
+        Options { report, ..Options::new(self, |it| Callback::Tag(unsafe { function(it) })) }
+    }
+}
+
 impl Param {
+    #[inline(always)]
+    fn require_host(self) -> Result<()> {
+        self.memory_type().map_or(Ok(()), crate::memory::require_host)
+    }
+
+    /// Whether it is on host memory, and may go on after its call.
+    #[inline(always)]
+    pub(crate) fn is_patient(self) -> bool {
+        !self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+            || (!self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && self.is_host_memory())
+    }
+
     #[inline(always)]
     pub(crate) fn is_host_memory(self) -> bool {
         self.memory_type().is_none_or(|kind| kind == UCS_MEMORY_TYPE_HOST)

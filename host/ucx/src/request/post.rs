@@ -1,33 +1,53 @@
-//! The shortcut of a receive that finds no message waiting.
+//! The shortcuts of a receive into one piece of memory. Each may decline, and has then done nothing.
 
 use bellwire::Filter;
 use bellwire_core::proto::RecvBuffer;
 
-use super::{Handle, Options, Owner, Request, Role};
+use super::{Handle, Owner, Request, Role, Unread};
 use crate::datatype::Data;
+use crate::status::Outcome;
 use crate::worker::Worker;
 
 impl Worker {
-    /// Posts a receive into one piece of memory. It may decline, and has then done nothing.
+    /// Posts a receive that is not urgent, if no message is waiting.
     #[inline(always)]
     pub(crate) fn try_post(
         &'static self,
-        options: &Options,
+        options: impl Unread,
         data: Data,
         filter: Filter,
     ) -> Option<Handle> {
-        let bytes = data.contiguous().filter(|_| !options.is_urgent)?;
+        let bytes = data.contiguous()?;
         let (mut state, pool) = self.shortcut()?;
-        (state.armed_by.is_none() && (options.memory.is_some() || pool.has_free())).then_some(())?;
+        (state.armed_by.is_none() && (pool.has_free() || options.has_memory())).then_some(())?;
         // SAFETY: the data is lent until the receive has ended.
         let id = state.engine().try_recv_watched(filter, unsafe { RecvBuffer::from_raw(bytes) })?;
+        let options = options.read();
         let (handle, owner) = match options.memory {
             Some(memory) => (Handle(memory), Owner::Nobody),
             None => (pool.pop()?, Owner::Client),
         };
         // SAFETY: the memory is the pool's and free, or the caller has lent it.
-        unsafe { handle.request().write(Request::new(self, owner, options, Role::Receive, None)) };
+        unsafe { handle.request().write(Request::new(self, owner, &options, Role::Receive, None)) };
         state.enter(id, handle);
         Some(handle)
+    }
+
+    /// Starts a receive that is not urgent, for which a message may be waiting.
+    #[inline(always)]
+    pub(crate) fn try_recv_stored(
+        &'static self,
+        options: impl Unread,
+        data: Data,
+        filter: Filter,
+    ) -> Option<Outcome> {
+        let (bytes, turn) = (data.contiguous()?, self.unlocked_turn()?);
+        // SAFETY: the data is lent until the receive has ended.
+        let buffer = unsafe { RecvBuffer::from_raw(bytes) };
+        turn.launch_lazily(
+            (options, Role::Receive, None),
+            #[inline(always)]
+            |state| state.engine().recv_stored_now(filter, buffer),
+        )
     }
 }

@@ -4,9 +4,10 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
 use bellwire::Cause;
-use bellwire_core::proto::{RecvBuffer, RequestId, SendBuffer};
+use bellwire_core::proto::{Received, RecvBuffer, RequestId, SendBuffer};
 
-use super::{Ending, Handle, Options, Owner, REQUEST_BYTES, Report, Request, Role};
+use super::{Ending, Handle, Options, Owner, REQUEST_BYTES, Request, Role, Unread};
+use crate::abi::ucp_tag_recv_info_t;
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::progress::ucp_worker_progress;
@@ -29,6 +30,16 @@ impl From<Option<RequestId>> for Begun {
     #[inline(always)]
     fn from(request: Option<RequestId>) -> Self {
         request.map_or(Self::Ended(Ending::WELL), Self::Running)
+    }
+}
+
+impl From<Received> for Begun {
+    #[inline(always)]
+    fn from(received: Received) -> Self {
+        match received {
+            Received::Whole(envelope) => Self::Ended(envelope.into()),
+            Received::Request(id) => Self::Running(id),
+        }
     }
 }
 
@@ -120,6 +131,37 @@ impl Turn {
         }
     }
 
+    /// Starts an operation that is likely to succeed at once, and opens a request only if it does not
+    /// or its caller needs one. It may decline, and has then done nothing.
+    #[inline(always)]
+    pub(crate) fn launch_lazily<B: Into<Begun>>(
+        &self,
+        (options, role, endpoint): (impl Unread, Role, Option<&'static Endpoint>),
+        start: impl FnOnce(&mut State) -> Result<B, Cause>,
+    ) -> Option<Outcome> {
+        // So `open` cannot fail, when it is too late to.
+        self.requests().has_free().then_some(())?;
+        let begun = self.with(start).map(Into::into);
+        if let Ok(Begun::Ended(Ending { result: Ok(()), word, len })) = begun
+            && let options @ Options { memory: None, needs_request: false, .. } = options.read()
+        {
+            options.report(ucp_tag_recv_info_t { sender_tag: word, length: len });
+            return Some(Outcome::DONE);
+        }
+        Some(self.follow((options, role, endpoint), begun))
+    }
+
+    /// Gives a request to an operation that has begun.
+    #[inline(never)]
+    fn follow(
+        &self,
+        (options, role, endpoint): (impl Unread, Role, Option<&'static Endpoint>),
+        begun: Result<Begun, Cause>,
+    ) -> Outcome {
+        let options = options.read().patient();
+        Outcome::of(|| Ok(self.launch(self.open(&options, role, endpoint)?, &options, |_| begun)))
+    }
+
     /// Starts an operation that reads `data`. `start` also gets its length in bytes.
     #[inline(always)]
     pub(crate) fn launch_reading<B: Into<Begun>>(
@@ -180,14 +222,7 @@ impl Turn {
         options: &Options,
         status: Status,
     ) -> Outcome {
-        // SAFETY: the caller of the library has lent the place for this.
-        unsafe {
-            match options.report {
-                Report::None => {}
-                Report::Tag(info) => info.write(request.info.get()),
-                Report::Length(len) => len.write(request.info.get().length),
-            }
-        }
+        options.report(request.info.get());
         if options.needs_request && matches!(status, Status::OK | Status::MESSAGE_TRUNCATED) {
             self.call_back(request, status);
             return request.into();

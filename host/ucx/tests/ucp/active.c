@@ -86,6 +86,33 @@ CASE(data_that_is_kept_outlives_later_messages, 0) {
     }
 }
 
+static void *short_data[100];
+
+/* Keeps what it may, and copies the rest. */
+HANDLER(keep_or_copy) {
+    (void)argument, (void)header;
+    CHECK(header_length == 0 && length == 8);
+    bool may_keep = param->recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA;
+    short_data[last.count++] = may_keep ? data : NULL;
+    CHECK(matches(data, length, last.count));
+    return may_keep ? UCS_INPROGRESS : UCS_OK;
+}
+
+CASE(short_data_without_a_header_can_be_kept_by_a_handler_that_asks, 0) {
+    const uint32_t wishes[] = {0, UCP_AM_FLAG_PERSISTENT_DATA};
+    EACH(wish, wishes) {
+        last.count = 0;
+        set_handler(worker, ID, keep_or_copy, NULL, *wish);
+        for (int i = 1; i <= (int)COUNT(short_data); i++) OK(finish(send_flagged(ep, 0, pattern(8, i), 8, 0)));
+        UNTIL(last.count == COUNT(short_data));
+        for (int i = 0; i < 2000; i++) greet();
+        for (size_t i = 0; i < COUNT(short_data); i++) {
+            CHECK(short_data[i] ? matches(short_data[i], 8, i + 1) : !*wish);
+            if (short_data[i]) ucp_am_data_release(worker, short_data[i]);
+        }
+    }
+}
+
 CASE(a_rendezvous_waits_until_it_is_fetched_or_dropped, 0) {
     char *out = pattern(LONGEST, rank), *in = calloc(LONGEST, 1);
     ucs_status_t verdict;
