@@ -11,6 +11,9 @@ use crate::memory::ChunkSource;
 use crate::proto::{EndpointId, Platform, RequestId, Worker};
 use crate::{Error, Misuse};
 
+/// How many different calls [`Collectives::run`] keeps the steps of.
+const KEPT_CALLS: usize = 4;
+
 impl<S: ChunkSource> Collectives<S> {
     /// Starts a collective. Every member starts a group's collectives in the same order.
     ///
@@ -52,9 +55,9 @@ impl<S: ChunkSource> Collectives<S> {
     }
 
     /// A shortcut to [`start`](Self::start) for a caller that waits next. If the call is just like
-    /// the last and no other is running, it calls `poll` whenever it has to wait, until that returns
-    /// `false`. It returns no request if it has succeeded by then. If it `may_spin`, it watches for a
-    /// short message by itself first, for as long as a thousand polls that find nothing.
+    /// a recent one and no other is running, it calls `poll` whenever it has to wait, until that
+    /// returns `false`. It returns no request if it has succeeded by then. If it `may_spin`, it watches
+    /// for a short message by itself first, for as long as a thousand polls that find nothing.
     ///
     /// # Errors
     ///
@@ -73,9 +76,11 @@ impl<S: ChunkSource> Collectives<S> {
         (id, call): (GroupId, &Call<'_>),
         buffers: (Option<NonNull<[u8]>>, NonNull<[u8]>),
     ) -> Result<Option<RequestId>, Error> {
+        let key = Key::new(id, call, buffers);
         if self.running == 0
+            && (matches!(self.operations.first(), Some(Some(last)) if last.key.is(key))
+                || self.recall(id, call, buffers))
             && let Some(Some(operation)) = self.operations.first_mut()
-            && operation.key.is(Key::new(id, call, buffers))
             && let Ok(group) = held(&mut self.groups, id)
             && group.failure.is_none()
         {
@@ -91,6 +96,20 @@ impl<S: ChunkSource> Collectives<S> {
         }
         // SAFETY: the caller's promise.
         unsafe { self.start(worker, connect, id, call, buffers) }.map(Some)
+    }
+
+    /// While none is running, puts first the operation that has a call's steps, and returns `true`, or
+    /// else the one that has been idle longest.
+    #[inline(never)]
+    fn recall(&mut self, id: GroupId, call: &Call<'_>, buffers: Buffers) -> bool {
+        let key = Key::new(id, call, buffers);
+        // Without the memory, fewer are kept.
+        let _ = self.operations.reserve(KEPT_CALLS);
+        let Some((first, older)) = self.operations.split_first_mut() else { return false };
+        older.iter_mut().take(KEPT_CALLS - 1).any(|next| {
+            core::mem::swap(first, next);
+            first.as_ref().is_some_and(|operation| operation.key.is(key))
+        })
     }
 
     /// Gives the operation that [`run`](Self::run) has begun a request, and counts it as running.

@@ -30,7 +30,9 @@ impl Provider for Named {
 
     fn plan(&self, task: &Task<'_>, schedule: &mut Schedule<'_>, beneath: Beneath<'_>) {
         self.log.lock().unwrap().push(self.name.into());
-        schedule.report_end();
+        if self.name != "frugal" {
+            schedule.report_end();
+        }
         match (task.kind, task.input.len()) {
             (Kind::Allgather, 1) => schedule.copy(task.output, task.input),
             (Kind::Allgather, 2) => schedule.send(task.group.local().peer(1), Span::EMPTY),
@@ -84,6 +86,23 @@ fn a_provider_is_told_of_each_call_and_of_its_groups_life() {
         *log.lock().unwrap(),
         ["high Enabled", "high", ended, "high", ended, "high Disabled"]
     );
+}
+
+#[test]
+fn the_last_four_calls_are_not_planned_again() {
+    let (mut worker, _, log) = alone("-low,-high").unwrap();
+    let frugal = Named { name: "frugal", version: 1, priority: Some(50), log };
+    worker.add_provider(Box::leak(Box::new(frugal))).unwrap();
+    let group = worker.group(1, &[worker.address().clone()]).unwrap();
+    let mut is_planned = |len: u8| {
+        let (before, mut output) = (log.lock().unwrap().len(), vec![0; len.into()]);
+        worker.gather(group, 0, (vec![len; len.into()], &mut output)).unwrap();
+        assert_eq!(output, vec![len; len.into()]);
+        log.lock().unwrap().len() != before
+    };
+    assert_eq!([1, 2, 3, 4].map(&mut is_planned), [true; 4]);
+    assert_eq!([1, 1, 4, 2, 3, 1].map(&mut is_planned), [false; 6]);
+    assert_eq!([5, 2, 3, 1, 4].map(&mut is_planned), [true, false, false, false, true]);
 }
 
 #[test]
