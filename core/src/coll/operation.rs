@@ -8,17 +8,17 @@ use zerocopy::FromBytes;
 
 use super::call::{Needs, Task};
 use super::derive::Derivation;
-use super::op::{Combine, Reduction};
+use super::memory::{Buffers, Memory};
+use super::op::Reduction;
 use super::route::Route;
 use super::schedule::{Action, LINE_BYTES, Schedule, Step};
 use super::sort::sort;
-use super::span::Place;
-use super::tag::Stem;
+use super::tag::{self, Stem};
 use super::team::mix;
 use super::{Call, GroupId, Kind, Root, Span};
 use crate::array::Array;
 use crate::memory::ChunkSource;
-use crate::proto::{Platform, RequestId, Worker};
+use crate::proto::{Platform, RequestId, SendBuffer, Worker};
 use crate::{Error, Misuse};
 
 /// More scratch memory than this is given back when its collective ends.
@@ -61,9 +61,6 @@ impl Key {
     }
 }
 
-/// The input, unless a call works in place, and the output.
-pub(super) type Buffers = (Option<NonNull<[u8]>>, NonNull<[u8]>);
-
 /// The position of the member that a failure is put down to, and why.
 pub(super) type Fault = (u32, Error);
 
@@ -76,9 +73,7 @@ pub(super) struct Operation<S: ChunkSource> {
     pub(super) group: u32,
     pub(super) request: RequestId,
     pub(super) stem: Stem,
-    /// Where the input, the output and the scratch memory start.
-    bases: [NonNull<u8>; 3],
-    combine: Option<Combine>,
+    memory: Memory,
     /// The call that the steps would serve again.
     pub(super) key: Key,
     pub(super) kind: Kind,
@@ -103,8 +98,7 @@ impl<S: ChunkSource> Operation<S> {
             group: 0,
             request: RequestId::NONE,
             stem: Stem::default(),
-            bases: [NonNull::dangling(); 3],
-            combine: None,
+            memory: Memory::new((None, (&mut [][..]).into()), NonNull::dangling(), None),
             key: Key::default(),
             kind: Kind::Barrier,
             listeners: 0,
@@ -171,10 +165,8 @@ impl<S: ChunkSource> Operation<S> {
 
     /// Goes back to the first step, with these buffers.
     #[inline(always)]
-    pub(super) fn rewind(&mut self, (input, output): Buffers, reduction: Option<Reduction>) {
-        let input = input.map_or(NonNull::dangling(), NonNull::cast);
-        self.bases = [input, output.cast(), NonNull::from(&mut *self.scratch).cast()];
-        self.combine = reduction.map(|it| it.combine);
+    pub(super) fn rewind(&mut self, buffers: Buffers, reduction: Option<Reduction>) {
+        self.memory = Memory::new(buffers, NonNull::from(&mut *self.scratch).cast(), reduction);
         (self.next, self.settled, self.is_halted) = (0, 0, false);
     }
 
@@ -198,8 +190,64 @@ impl<S: ChunkSource> Operation<S> {
         self.settled == self.len
     }
 
-    /// Takes steps until one must wait and `poll` says to stop. Returns whether it took any. It
-    /// `may_spin` for a short message before it posts a receive, if no other collective is running.
+    /// A shortcut to [`rewind`](Self::rewind) and [`go_on`](Self::go_on) while no other collective is
+    /// running, which takes steps for as long as each ends at once or its message can be caught.
+    /// Returns how many it has started, unless it has ended them all.
+    ///
+    /// # Safety
+    ///
+    /// As for `go_on`, with these buffers.
+    #[inline(always)]
+    pub(super) unsafe fn dash<P: Platform>(
+        &mut self,
+        worker: &mut Worker<P>,
+        (stem, position): (Stem, u32),
+        buffers: Buffers,
+        reduction: Option<Reduction>,
+    ) -> Option<u32> {
+        let memory = Memory::new(buffers, NonNull::from(&mut *self.scratch).cast(), reduction);
+        for (index, step) in (0..self.len).zip(&mut *self.steps) {
+            // SAFETY: the schedule has checked the spans, and each step ends before the next starts.
+            unsafe {
+                match step.action {
+                    Action::Send => {
+                        let (tag, bytes) =
+                            (stem.data(position, step.check), memory.bytes(step.span));
+                        match worker.send_on(
+                            tag::CHANNEL,
+                            step.endpoint,
+                            tag,
+                            SendBuffer::from_raw(bytes),
+                        ) {
+                            Ok(None) => {}
+                            Ok(Some(request)) => {
+                                step.request = request;
+                                return Some(index.wrapping_add(1));
+                            }
+                            Err(_) => return Some(index),
+                        }
+                    }
+                    Action::Recv => {
+                        let tag = stem.data(step.position, step.check);
+                        if !(step.is_awaited
+                            && worker.catch(step.endpoint, tag, memory.bytes(step.span)))
+                        {
+                            return Some(index);
+                        }
+                    }
+                    _ => memory.work(step),
+                }
+            }
+        }
+        None
+    }
+
+    /// Goes past the steps that a [`dash`](Self::dash) has started. Only the last may not have ended.
+    pub(super) fn skip(&mut self, started: u32) {
+        (self.next, self.settled) = (started, started.saturating_sub(1));
+    }
+
+    /// Takes steps until one must wait and `poll` says to stop. Returns whether it took any.
     ///
     /// # Safety
     ///
@@ -209,35 +257,18 @@ impl<S: ChunkSource> Operation<S> {
     pub(super) unsafe fn go_on<P: Platform>(
         &mut self,
         mut route: Route<'_, '_, P, S>,
-        may_spin: bool,
         mut poll: impl FnMut(&mut Worker<P>) -> bool,
     ) -> Result<bool, Fault> {
         let (mut next, mut settled) = (self.next, self.settled);
         let steps = self.steps.get_mut(..self.len as usize).unwrap_or_default();
-        let [input, output, scratch] = &self.bases;
-        let bytes = |span: Span| {
-            let base = match span.place {
-                Place::Input => input,
-                Place::Output => output,
-                Place::Scratch => scratch,
-            };
-            // SAFETY: the schedule has checked that the span lies inside its buffer.
-            NonNull::slice_from_raw_parts(unsafe { base.add(span.start) }, span.len)
-        };
+        // SAFETY: the schedule has checked that each span lies inside its buffer.
+        let bytes = |span: Span| unsafe { self.memory.bytes(span) };
         let mut fault = None;
         'steps: loop {
             while let Some(step) = steps.get_mut(next as usize).filter(|it| it.is_message()) {
-                let bytes = bytes(step.span);
                 // SAFETY: the buffer is lent, and the step ends before a local one is taken.
-                let goes_on = unsafe {
-                    (may_spin && step.is_awaited && route.catch(step, bytes))
-                        || route.start(step, bytes, &mut fault)
-                };
-                if !goes_on {
+                if !unsafe { route.start(step, bytes(step.span), &mut fault) } {
                     break 'steps;
-                }
-                if settled == next && step.request == RequestId::NONE {
-                    settled = settled.wrapping_add(1);
                 }
                 next = next.wrapping_add(1);
             }
@@ -254,16 +285,9 @@ impl<S: ChunkSource> Operation<S> {
                 }
                 settled = settled.wrapping_add(1);
             }
-            let Some(&Step { action, span, source, .. }) = steps.get(next as usize) else { break };
-            let (mut to, from) = (bytes(span), bytes(source));
-            match (action, self.combine) {
-                // SAFETY: no message is under way. The schedule has checked that the two are equally
-                // long, and that the one which is written is not the input.
-                (Action::Copy, _) => unsafe { from.cast::<u8>().copy_to(to.cast(), to.len()) },
-                // SAFETY: likewise, and that they are apart.
-                (Action::Combine, Some(combine)) => unsafe { combine(to.as_mut(), from.as_ref()) },
-                _ => {}
-            }
+            let Some(step) = steps.get(next as usize) else { break };
+            // SAFETY: no message is under way, and the caller vouches for the buffers.
+            unsafe { self.memory.work(step) };
             next = next.wrapping_add(1);
             settled = next;
         }

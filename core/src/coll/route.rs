@@ -61,18 +61,6 @@ impl<P: Platform, S: ChunkSource> Route<'_, '_, P, S> {
         fault.is_none()
     }
 
-    /// Takes a receive's message as it comes, or returns `false` to have the step started.
-    ///
-    /// # Safety
-    ///
-    /// `bytes` are lent for the call.
-    #[inline(always)]
-    pub(super) unsafe fn catch(&mut self, step: &Step, bytes: NonNull<[u8]>) -> bool {
-        let tag = self.stem.data(step.position, step.check);
-        // SAFETY: the caller's promise.
-        unsafe { self.worker.catch(step.endpoint, tag, bytes) }
-    }
-
     /// Takes the end of a step's request. It may leave another in its place.
     ///
     /// # Safety

@@ -3,16 +3,14 @@
 use core::ptr::NonNull;
 
 use super::call::Task;
-use super::operation::{Buffers, Fault, Key, Operation};
+use super::memory::Buffers;
+use super::operation::{Key, Operation};
 use super::route::Route;
 use super::tag::Stem;
 use super::{Call, Collectives, Connect, Event, GroupId, held};
 use crate::memory::ChunkSource;
 use crate::proto::{EndpointId, Platform, RequestId, Worker};
 use crate::{Error, Misuse};
-
-/// How many different calls [`Collectives::run`] keeps the steps of.
-const KEPT_CALLS: usize = 4;
 
 impl<S: ChunkSource> Collectives<S> {
     /// Starts a collective. Every member starts a group's collectives in the same order.
@@ -52,94 +50,6 @@ impl<S: ChunkSource> Collectives<S> {
         }
         self.launch(worker, &mut connect, index, planned);
         Ok(request)
-    }
-
-    /// A shortcut to [`start`](Self::start) for a caller that waits next. If the call is just like
-    /// a recent one and no other is running, it calls `poll` whenever it has to wait, until that
-    /// returns `false`. It returns no request if it has succeeded by then. If it `may_spin`, it watches
-    /// for a short message by itself first, for as long as a thousand polls that find nothing.
-    ///
-    /// # Errors
-    ///
-    /// As for `start`.
-    ///
-    /// # Safety
-    ///
-    /// As for `start`.
-    #[inline(always)]
-    pub unsafe fn run<P: Platform>(
-        &mut self,
-        worker: &mut Worker<P>,
-        mut connect: impl FnMut(&mut Worker<P>, u32) -> Result<EndpointId, Error>,
-        may_spin: bool,
-        poll: impl FnMut(&mut Worker<P>) -> bool,
-        (id, call): (GroupId, &Call<'_>),
-        buffers: (Option<NonNull<[u8]>>, NonNull<[u8]>),
-    ) -> Result<Option<RequestId>, Error> {
-        let key = Key::new(id, call, buffers);
-        if self.running == 0
-            && (matches!(self.operations.first(), Some(Some(last)) if last.key.is(key))
-                || self.recall(id, call, buffers))
-            && let Some(Some(operation)) = self.operations.first_mut()
-            && let Ok(group) = held(&mut self.groups, id)
-            && group.failure.is_none()
-        {
-            let stem = Stem::new(group.context, group.sequence);
-            group.sequence = group.sequence.wrapping_add(1);
-            operation.rewind(buffers, call.reduction);
-            let route = Route { worker, connect: &mut connect, group, stem };
-            // SAFETY: the caller lends the buffers until the steps are over or the request has ended.
-            return match unsafe { operation.go_on(route, may_spin, poll) } {
-                Ok(_) if operation.is_over() => Ok(None),
-                moved => self.adopt(worker, &mut connect, (id.index, stem), moved.err()).map(Some),
-            };
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.start(worker, connect, id, call, buffers) }.map(Some)
-    }
-
-    /// While none is running, puts first the operation that has a call's steps, and returns `true`, or
-    /// else the one that has been idle longest.
-    #[inline(never)]
-    fn recall(&mut self, id: GroupId, call: &Call<'_>, buffers: Buffers) -> bool {
-        let key = Key::new(id, call, buffers);
-        // Without the memory, fewer are kept.
-        let _ = self.operations.reserve(KEPT_CALLS);
-        let Some((first, older)) = self.operations.split_first_mut() else { return false };
-        older.iter_mut().take(KEPT_CALLS - 1).any(|next| {
-            core::mem::swap(first, next);
-            first.as_ref().is_some_and(|operation| operation.key.is(key))
-        })
-    }
-
-    /// Gives the operation that [`run`](Self::run) has begun a request, and counts it as running.
-    #[inline(never)]
-    fn adopt<P: Platform>(
-        &mut self,
-        worker: &mut Worker<P>,
-        connect: Connect<'_, Worker<P>>,
-        (index, stem): (u32, Stem),
-        fault: Option<Fault>,
-    ) -> Result<RequestId, Error> {
-        let (Some(Some(operation)), Some(Some(group))) =
-            (self.operations.first_mut(), self.groups.at_mut(index))
-        else {
-            return Err(Error::StaleHandle);
-        };
-        let request = worker.start_compound();
-        (operation.request, operation.stem) = (request.unwrap_or(RequestId::NONE), stem);
-        (operation.group, group.running, self.running) = (index, 1, 1);
-        let fault = fault.map(|fault| group.take_notice(worker).unwrap_or(fault));
-        if let Some(fault) = fault.or(request.err().map(|cause| (group.position, cause))) {
-            self.fail(worker, connect, index, fault);
-        }
-        self.drive(worker, connect, 0);
-        // Without a request, the buffers must be free when we return.
-        while request.is_err() && self.running != 0 {
-            worker.poll();
-            self.advance(worker, &mut *connect);
-        }
-        request
     }
 
     /// Takes every step that the collectives can, and returns whether there was one. Call it after
@@ -248,7 +158,7 @@ impl<S: ChunkSource> Collectives<S> {
 
     /// Moves one operation on, and ends it if it is over. Returns whether anything happened.
     #[inline(never)]
-    fn drive<P: Platform>(
+    pub(super) fn drive<P: Platform>(
         &mut self,
         worker: &mut Worker<P>,
         connect: Connect<'_, Worker<P>>,
@@ -261,7 +171,7 @@ impl<S: ChunkSource> Collectives<S> {
         }
         let route = Route { worker, connect, group, stem: operation.stem };
         // SAFETY: `start` was lent the buffers until the request ends, which is after the last step.
-        let fault = match unsafe { operation.go_on(route, false, |_| false) } {
+        let fault = match unsafe { operation.go_on(route, |_| false) } {
             Ok(_) if operation.is_over() => {
                 self.end(worker, index);
                 return true;

@@ -69,9 +69,11 @@ impl Worker {
     ///
     /// [`Error::Collective`](crate::Error::Collective) names the rank that has died, given up or
     /// made a call that does not fit. The group has then failed for good, on every member.
-    #[inline]
+    #[inline(never)]
     pub fn barrier(&mut self, group: Group) -> Result<()> {
-        self.run_collective::<u8>(group, &Call::new(Kind::Barrier), &mut [])
+        const BARRIER: &Call<'_> = &Call::new(Kind::Barrier);
+        // SAFETY: no bytes are lent.
+        unsafe { self.run_inline(group, BARRIER, (None, (&mut [][..]).into())) }
     }
 
     /// Starts a [`barrier`](Self::barrier) without waiting.

@@ -109,6 +109,22 @@ impl Worker {
     /// The buffers are lent for the call, which neither returns nor unwinds before the end.
     #[inline(never)]
     unsafe fn run_lent(&mut self, group: Group, call: &Call<'_>, lent: Lent) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run_inline(group, call, lent) }
+    }
+
+    /// [`run_lent`](Self::run_lent), for a call whose arguments are worth having as constants.
+    ///
+    /// # Safety
+    ///
+    /// As for `run_lent`.
+    #[inline(always)]
+    pub(super) unsafe fn run_inline(
+        &mut self,
+        group: Group,
+        call: &Call<'_>,
+        lent: Lent,
+    ) -> Result<()> {
         let id = self.id_of_group(group)?;
         let mut polls = if self.duties.is_busy { 0 } else { self.polls_before_yield() };
         let (orphanage, mut failure) = (&self.orphanage, None);
