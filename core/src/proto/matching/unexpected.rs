@@ -159,9 +159,9 @@ impl<S: ChunkSource> Unexpected<S> {
         peer: EndpointId,
     ) -> Option<u32> {
         let filter = Filter::masked(tag, mask).sent_by(peer);
-        let mut built = self.indexes.iter().take(self.built);
-        match built.position(|index| index.shape == filter.shape()) {
-            Some(number) => self.search_index(messages, number, filter),
+        let mut built = (0..self.built).zip(&self.indexes);
+        match built.find(|(_, index)| index.shape == filter.shape()) {
+            Some((number, _)) => self.search_index(messages, number, filter),
             None => self.search_without_index(messages, tag, mask, peer),
         }
     }
