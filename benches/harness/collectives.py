@@ -15,6 +15,8 @@ WAYS = {
     "UCX": UCX,
     "UCC": f"{UCX} --mca coll_ucc_enable 1 --mca coll_ucc_priority 100",
 }
+# It spins even with yielding on, so that with more ranks than cores it is ten times slower than the others.
+NEVER_YIELDS = "coll sm"
 # A short call is as quick as it can be at 1.15 hand-overs.
 ENOUGH_OF_LIMIT = 1 / 1.15
 # The test, its ranks and bytes, how many times faster it should be, and a fixed number of calls or 0.
@@ -33,9 +35,10 @@ def collectives(plan: Plan) -> None:
     for test, ranks, size, target, calls in CASES:
         launch = f"-n {ranks} --mca mpi_yield_when_idle {int(ranks > 2)}"
         arguments = [test, str(size), str(plan.seconds), str(calls)]
+        ways = {name: way for name, way in WAYS.items() if ranks == 2 or name != NEVER_YIELDS}
         sides: dict[str, Side] = {
             name: partial(figure_of, plan.tools.mpirun(f"{launch} {way}", program, *arguments), **QUICK_LOAD)
-            for name, way in WAYS.items()
+            for name, way in ways.items()
         }
         options = [
             f"--test={test}",
@@ -44,5 +47,5 @@ def collectives(plan: Plan) -> None:
             *([f"--calls={calls}"] if calls else []),
         ]
         sides["native"] = perf(plan, "ns", *options)
-        aim = Aim("native", "Open MPI", list(WAYS), target, ENOUGH_OF_LIMIT)
+        aim = Aim("native", "Open MPI", list(ways), target, ENOUGH_OF_LIMIT)
         plan.add(f"{ranks} ranks/{test}/{size}", "ns", sides, [aim], HAND_OVER if ranks == 2 and size <= 8 else None)
