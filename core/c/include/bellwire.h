@@ -889,6 +889,28 @@ typedef struct bw_region {
 } bw_region;
 
 /**
+ * The other end of an RC queue pair.
+ */
+typedef struct bw_peer_queue {
+    /**
+     * Its port.
+     */
+    struct bw_location location;
+    /**
+     * Its number there.
+     */
+    uint32_t qpn;
+    /**
+     * The first sequence number of our packets.
+     */
+    uint32_t send_psn;
+    /**
+     * The first of the peer's.
+     */
+    uint32_t receive_psn;
+} bw_peer_queue;
+
+/**
  * What the loader hands a worker: a port, and functions that set links up and end them. Queues and
  * keys last until the worker is destroyed. docs/firmware.md says what each must be like.
  */
@@ -982,10 +1004,7 @@ typedef struct bw_mlx5_options {
     /**
      * Takes a queue pair from reset to ready. `peer` is null unless it is RC.
      */
-    int32_t (*connect_queue)(void *context,
-                             uint32_t qpn,
-                             const struct bw_location *peer,
-                             uint32_t peer_qpn);
+    int32_t (*connect_queue)(void *context, uint32_t qpn, const struct bw_peer_queue *peer);
     /**
      * Stops a queue pair, waits until every receive that it has begun has its completion, and
      * returns it to reset.

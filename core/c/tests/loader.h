@@ -22,7 +22,7 @@ void loader_fail_queues(void *loader);
 void loader_ring(void *loader, uint64_t address, const uint8_t *word);
 int32_t loader_create_queue(void *loader, void *descriptor);
 int32_t loader_find_path(void *loader, const bw_location *to, uint8_t *path);
-int32_t loader_connect_queue(void *loader, uint32_t qpn, const bw_location *peer, uint32_t peer_qpn);
+int32_t loader_connect_queue(void *loader, uint32_t qpn, const bw_peer_queue *peer);
 void loader_reset_queue(void *loader, uint32_t qpn);
 uint32_t loader_take_events(void *loader);
 int32_t loader_register(void *loader, size_t start, size_t len, uint32_t access, bw_key *key);

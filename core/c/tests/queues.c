@@ -139,7 +139,7 @@ static void a_failed_queue_is_reset(bw_sq *sq, uint32_t qpn) {
     loader_reset_queue(port.loader, qpn);
     OK(bw_sq_reset(sq));
     OK(bw_rq_purge(rq, qpn, NULL, NULL));
-    OK(loader_connect_queue(port.loader, qpn, &itself, qpn));
+    OK(loader_connect_queue(port.loader, qpn, &(bw_peer_queue){.location = itself, .qpn = qpn}));
 
     OK(bw_cq_arm(cq, 0));
     OK(bw_sq_post(sq, &nop, NULL));
@@ -185,10 +185,11 @@ void test_queues(void) {
     OK(loader_register(port.loader, (uintptr_t)&memory, sizeof memory, 15, &key));
     OK(loader_create_queue(port.loader, descriptor));
     sq = attach(descriptor);
-    OK(loader_connect_queue(port.loader, number_in(descriptor), &itself, number_in(descriptor)));
+    const bw_peer_queue peer = {.location = itself, .qpn = number_in(descriptor)};
+    OK(loader_connect_queue(port.loader, peer.qpn, &peer));
     datagrams = attach(port.datagrams);
     destination.number = number_in(port.datagrams);
-    OK(loader_connect_queue(port.loader, number_in(port.datagrams), NULL, 0));
+    OK(loader_connect_queue(port.loader, number_in(port.datagrams), NULL));
     OK(loader_find_path(port.loader, &itself, destination.path));
 
     for (int lap = 0; lap < 10; lap++) {

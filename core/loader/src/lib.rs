@@ -37,7 +37,9 @@ use core::{ptr, slice};
 
 use bellwire_core::mlx5::{Capabilities, Descriptor, Path, QueueKind, Region, Route};
 use bellwire_core::rcache::{Access, Invalidations, Refusal, Registrar};
-use bellwire_core::transport::mlx5::{Control, ControlError, Keys, Location, Port, QKEY};
+use bellwire_core::transport::mlx5::{
+    Control, ControlError, Keys, Location, PeerQueue, Port, QKEY,
+};
 use bellwire_hal::Dma;
 use bellwire_nic_model::{
     self as model, Address, CqConfig, Features, KeyConfig, Nic, QpConfig, Receives, Refused,
@@ -324,9 +326,9 @@ unsafe impl Control for Loader {
         path.map_err(|_| ControlError::NoPath)
     }
 
-    fn connect(&mut self, qpn: u32, peer: Option<(&Location, u32)>) -> Result<(), ControlError> {
+    fn connect(&mut self, qpn: u32, peer: Option<&PeerQueue>) -> Result<(), ControlError> {
         match peer {
-            Some((to, peer_qpn)) => self.nic.connect(qpn, self.address_of(to)?, peer_qpn),
+            Some(peer) => self.nic.connect(qpn, self.address_of(&peer.location)?, peer.qpn),
             None => self.nic.enable(qpn),
         }
         .map_err(refused)

@@ -10,7 +10,9 @@ use std::{io, process, thread};
 
 use bellwire_core::mlx5::{Capabilities, Descriptor, Path, QueueKind, Region};
 use bellwire_core::rcache::{Access, Invalidations, Refusal, Registrar};
-use bellwire_core::transport::mlx5::{Control, ControlError, Keys, Location, Port, QKEY};
+use bellwire_core::transport::mlx5::{
+    Control, ControlError, Keys, Location, PeerQueue, Port, QKEY,
+};
 use bellwire_hal::{Coherent, Dma};
 use ibverbs_sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
 use ibverbs_sys::{
@@ -283,16 +285,17 @@ unsafe impl Control for Adapter {
         })
     }
 
-    fn connect(&mut self, qpn: u32, peer: Option<(&Location, u32)>) -> Result<(), ControlError> {
+    fn connect(&mut self, qpn: u32, peer: Option<&PeerQueue>) -> Result<(), ControlError> {
         let (port, pair) = (self.port(), self.pairs.get(&qpn).ok_or(ControlError::Refused)?);
         pair.is_drained.set(false);
         let connected = match peer {
             None => self.enable_datagrams(&pair.qp),
-            Some((to, qpn)) => {
+            Some(&PeerQueue { location: to, qpn, send_psn, receive_psn, .. }) => {
                 // A peer that does not say has been set up to agree with us.
                 let mtu = to.mtu_bytes.checked_ilog2().map_or(port.mtu, |log| log.max(8) - 7);
-                let (lid, gid, reads) = (to.lid, to.gid, port.reads());
-                port.connect(&pair.qp, &Remote { lid, gid, qpn, mtu, reads, psns: [0; 2] })
+                let (lid, gid, reads, psns) =
+                    (to.lid, to.gid, port.reads(), [send_psn, receive_psn]);
+                port.connect(&pair.qp, &Remote { lid, gid, qpn, mtu, reads, psns })
             }
         };
         connected.map_err(|error| refusal("connect a queue pair", error))
@@ -321,6 +324,10 @@ unsafe impl Control for Adapter {
     fn linger(&mut self) -> bool {
         thread::sleep(DROP_INTERVAL);
         let since = *self.lingering_since.get_or_insert_with(Instant::now);
-        !self.has_failed() && since.elapsed() < DROP_PATIENCE
+        let is_late = since.elapsed() > DROP_PATIENCE;
+        if is_late {
+            log::warn!("a peer has not confirmed this worker's last sends, which may be lost");
+        }
+        !self.has_failed() && !is_late
     }
 }

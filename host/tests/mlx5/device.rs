@@ -58,6 +58,8 @@ pub(crate) struct Object {
     dest_gid: [u8; 16],
     doorbell: u64,
     pub(crate) path_mtu: u32,
+    pub(crate) sq_psn: u32,
+    pub(crate) rq_psn: u32,
 }
 
 #[derive(Default)]
@@ -158,7 +160,7 @@ impl Kernel {
                     NIC.create_cq(cq).map(|_| _ = self.events.insert(number, 0))
                 }
                 (SRQ, _) => NIC.create_srq(ring, Some(number)).map(drop),
-                (QP, READY_TO_SEND) => start(object),
+                (QP, READY_TO_SEND) => self.check_psns(object).and(start(object)),
                 (QP, ERROR) if is_running => self.check_doorbell(object).and(NIC.drain(number)),
                 (QP, RESET) if is_running => NIC.destroy_qp(number),
                 _ => Ok(()),
@@ -178,6 +180,15 @@ impl Kernel {
         self.objects.remove(&number);
         self.events.remove(&number);
         destroyed
+    }
+
+    /// The model numbers no packets, so the two ends are compared here.
+    fn check_psns(&self, qp: &Object) -> Result<(), Refused> {
+        let is_its_peer =
+            |it: &&Object| (it.kind, it.state, it.dest_qpn) == (QP, READY_TO_SEND, qp.number);
+        let peer = self.objects.get(&qp.dest_qpn).filter(is_its_peer);
+        let agree = peer.is_none_or(|it| (it.sq_psn, it.rq_psn) == (qp.rq_psn, qp.sq_psn));
+        agree.then_some(()).ok_or(Refused::Invalid("its peer has other sequence numbers"))
     }
 
     /// A queue whose record says that it has been posted to or armed must have rung its register.

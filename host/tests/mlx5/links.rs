@@ -1,5 +1,6 @@
 //! Which peers get a queue pair, and how their links end.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use bellwire::TransportKind::{Mlx5, Shm, Tcp, Verbs};
@@ -111,8 +112,10 @@ fn a_queue_pair_serves_again_after_a_close_or_a_fault() {
     // Were a receive lost in each round, none would be left.
     let context = Context::with_settings(settings().rdma_receives(128)).unwrap();
     let (mut a, mut b) = (context.worker().unwrap(), context.worker().unwrap());
+    let mut psns = HashSet::new();
     for round in 0..130 {
         let (to_b, to_a) = join(&mut a, &mut b);
+        psns.extend(connected_pairs(&device).iter().map(|qp| qp.sq_psn));
         deliver(&mut b, to_a, &mut a, 70_000);
         if round % 2 == 0 {
             a.abort(to_b);
@@ -127,6 +130,8 @@ fn a_queue_pair_serves_again_after_a_close_or_a_fault() {
         drive(&mut [&mut a, &mut b], |both| both.iter().all(|it| it.stats().engine.endpoints == 0));
     }
     assert_eq!(connected_pairs(&device).len(), 2);
+    // A few of 2²⁴ may be drawn twice.
+    assert!(psns.len() > 250, "260 queue pairs started from {} sequence numbers", psns.len());
 }
 
 #[test]

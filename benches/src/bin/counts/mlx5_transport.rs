@@ -10,7 +10,9 @@ use bellwire_core::proto::{
     self, EndpointId, Filter, Platform, Progress, RecvBuffer, SendBuffer, Worker,
 };
 use bellwire_core::rcache::{Access, Invalidations, Refusal, Registrar};
-use bellwire_core::transport::mlx5::{Config, Control, ControlError, Keys, Location, Mlx5, Port};
+use bellwire_core::transport::mlx5::{
+    Config, Control, ControlError, Keys, Location, Mlx5, PeerQueue, Port,
+};
 use bellwire_hal::{Clock, Coherent, Dma};
 use bellwire_model_loader::{Loader, Setup};
 use bellwire_nic_model::{Address, Doorbells, Fabric, NicConfig};
@@ -78,7 +80,7 @@ unsafe impl Control for Host {
         self.0.path(to)
     }
 
-    fn connect(&mut self, qpn: u32, peer: Option<(&Location, u32)>) -> Result<(), ControlError> {
+    fn connect(&mut self, qpn: u32, peer: Option<&PeerQueue>) -> Result<(), ControlError> {
         self.0.connect(qpn, peer)
     }
 

@@ -8,7 +8,7 @@ use bellwire_core::mlx5::{Descriptor, Path, Region};
 use bellwire_core::proto::WIRE_VERSION;
 use bellwire_core::rcache::{Access, Invalidations, Refusal, Registrar};
 use bellwire_core::transport::mlx5::{Config, Control, ControlError, Keys, Location, Mlx5};
-use bellwire_core::transport::mlx5::{Port, QKEY, SetupError};
+use bellwire_core::transport::mlx5::{PeerQueue, Port, QKEY, SetupError};
 use bellwire_hal::Dma;
 use static_assertions::const_assert_eq;
 
@@ -41,6 +41,20 @@ pub struct bw_location {
     pub mac: [u8; 6],
     /// Its global identifier.
     pub gid: [u8; 16],
+}
+
+/// The other end of an RC queue pair.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct bw_peer_queue {
+    /// Its port.
+    pub location: bw_location,
+    /// Its number there.
+    pub qpn: u32,
+    /// The first sequence number of our packets.
+    pub send_psn: u32,
+    /// The first of the peer's.
+    pub receive_psn: u32,
 }
 
 /// Memory that the loader has registered, and that the NIC knows by the CPU's addresses.
@@ -109,12 +123,7 @@ pub struct bw_mlx5_options {
     >,
     /// Takes a queue pair from reset to ready. `peer` is null unless it is RC.
     pub connect_queue: Option<
-        unsafe extern "C" fn(
-            context: *mut c_void,
-            qpn: u32,
-            peer: *const bw_location,
-            peer_qpn: u32,
-        ) -> i32,
+        unsafe extern "C" fn(context: *mut c_void, qpn: u32, peer: *const bw_peer_queue) -> i32,
     >,
     /// Stops a queue pair, waits until every receive that it has begun has its completion, and
     /// returns it to reset.
@@ -216,6 +225,12 @@ impl From<&Location> for bw_location {
     }
 }
 
+impl From<&PeerQueue> for bw_peer_queue {
+    fn from(&PeerQueue { ref location, qpn, send_psn, receive_psn, .. }: &PeerQueue) -> Self {
+        Self { location: location.into(), qpn, send_psn, receive_psn }
+    }
+}
+
 impl From<SetupError> for bw_status {
     fn from(error: SetupError) -> Self {
         match error {
@@ -293,16 +308,11 @@ unsafe impl Control for Callbacks {
         outcome(status).map(|()| Path::from_bytes(path)).map_err(|_| ControlError::NoPath)
     }
 
-    fn connect(&mut self, qpn: u32, peer: Option<(&Location, u32)>) -> Outcome<()> {
-        let (location, peer_qpn) = (peer.map(|(to, _)| to.into()), peer.map_or(0, |(_, qpn)| qpn));
-        let (options, location) =
-            (&self.options, location.as_ref().map_or(ptr::null(), ptr::from_ref));
+    fn connect(&mut self, qpn: u32, peer: Option<&PeerQueue>) -> Outcome<()> {
+        let peer = peer.map(bw_peer_queue::from);
+        let (options, peer) = (&self.options, peer.as_ref().map_or(ptr::null(), ptr::from_ref));
         // SAFETY: the caller gave this function for this context.
-        outcome(
-            options
-                .connect_queue
-                .map(|connect| unsafe { connect(options.context, qpn, location, peer_qpn) }),
-        )
+        outcome(options.connect_queue.map(|connect| unsafe { connect(options.context, qpn, peer) }))
     }
 
     fn reset(&mut self, qpn: u32) {

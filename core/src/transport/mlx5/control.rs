@@ -43,6 +43,21 @@ pub struct Location {
     pub mtu_bytes: u16,
 }
 
+/// The other end of an RC queue pair.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerQueue {
+    /// Its port.
+    pub location: Location,
+    /// Its number there.
+    pub qpn: u32,
+    /// The first sequence number of our packets. It is new for each link, so that those of an
+    /// earlier one, which a peer may still be repeating, are not taken for this one's.
+    pub send_psn: u32,
+    /// The first of the peer's.
+    pub receive_psn: u32,
+}
+
 /// The queues and memory that a transport keeps for life. Every queue reports to `completions`, and
 /// every queue pair receives through `receives`.
 #[derive(Debug)]
@@ -189,12 +204,12 @@ pub unsafe trait Control: Registrar<Key = Keys> {
     /// [`ControlError::NoPath`].
     fn path(&mut self, to: &Location) -> Result<Path, ControlError>;
 
-    /// Takes a queue pair from reset to ready. An RC one is given its peer's port and number.
+    /// Takes a queue pair from reset to ready. Only an RC one has a peer.
     ///
     /// # Errors
     ///
     /// If the device refuses.
-    fn connect(&mut self, qpn: u32, peer: Option<(&Location, u32)>) -> Result<(), ControlError>;
+    fn connect(&mut self, qpn: u32, peer: Option<&PeerQueue>) -> Result<(), ControlError>;
 
     /// Stops a queue pair, waits until every shared receive that it has begun has its completion,
     /// and returns it to reset.

@@ -4,7 +4,7 @@ use bellwire_hal::{BadMemory, Board, Dma, Ring, barrier};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{ControlError, Keys, Location, SetupError};
+use super::{ControlError, Keys, Location, PeerQueue, SetupError};
 use crate::mlx5::Descriptor;
 
 pub(super) const MAGIC: [u8; 4] = *b"BWLD";
@@ -116,9 +116,33 @@ pub(super) mod verb {
 pub(super) struct Command {
     pub(super) verb: U32,
     pub(super) qpn: U32,
-    pub(super) peer_qpn: U32,
-    pub(super) peer: Place,
-    unused: [u8; 20],
+    peer_qpn: U32,
+    peer: Place,
+    psns: [U32; 2],
+    unused: [u8; 12],
+}
+
+impl Command {
+    pub(super) fn new(verb: u32, qpn: u32, peer: &PeerQueue) -> Self {
+        Self {
+            verb: verb.into(),
+            qpn: qpn.into(),
+            peer_qpn: peer.qpn.into(),
+            peer: Place::new(&peer.location),
+            psns: [peer.send_psn.into(), peer.receive_psn.into()],
+            unused: [0; 12],
+        }
+    }
+
+    pub(super) fn peer(&self) -> PeerQueue {
+        let [send_psn, receive_psn] = self.psns.map(U32::get);
+        PeerQueue {
+            location: self.peer.location(),
+            qpn: self.peer_qpn.get(),
+            send_psn,
+            receive_psn,
+        }
+    }
 }
 
 /// A descriptor, or a path or a number with zeroes after it.

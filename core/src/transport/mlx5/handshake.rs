@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use super::lanes::{DOOR, post_any};
 use super::links::{Duties, Entry, MAX_LINKS, Need, State};
 use super::wire::{Address, Datagram, word};
-use super::{Control, ControlError, Mlx5, QKEY, SetupError};
+use super::{Control, ControlError, Mlx5, PeerQueue, QKEY, SetupError};
 use crate::list::NIL;
 use crate::memory::ChunkSource;
 use crate::mlx5::{self, Payload, Request};
@@ -199,8 +199,13 @@ impl<C: Control, S: ChunkSource> Mlx5<C, S> {
         (entry.peer_tag, entry.peer_serial) = (hello.from.get(), hello.serial.get());
         entry.payload_bytes = hello.payload_bytes.get().min(self.config.payload_bytes());
         if let (None, Some(lane)) = (entry.target, self.lanes.at(entry.lane)) {
-            let peer = Some((&entry.peer.location(), hello.qpn.get()));
-            let connected = self.cache.registrar_mut().connect(lane.queue.qpn(), peer);
+            let peer = PeerQueue {
+                location: entry.peer.location(),
+                qpn: hello.qpn.get(),
+                send_psn: self.address.first_psn([entry.serial, entry.peer_serial]),
+                receive_psn: entry.peer.first_psn([entry.peer_serial, entry.serial]),
+            };
+            let connected = self.cache.registrar_mut().connect(lane.queue.qpn(), Some(&peer));
             // Even a failure may have taken it out of reset.
             lane.is_ready = true;
             connected.map_err(|_| Fault::ControlPlane)?;

@@ -3,10 +3,9 @@
 use core::ops::Range;
 
 use bellwire_hal::{Board, Dma};
-use zerocopy::FromZeros;
 
-use super::handover::{Command, Handover, MAILBOX_BYTES, Mailbox, Place, Reply, verb};
-use super::{Config, Control, ControlError, Keys, Location, Mlx5, Port, SetupError};
+use super::handover::{Command, Handover, MAILBOX_BYTES, Mailbox, Reply, verb};
+use super::{Config, Control, ControlError, Keys, Location, Mlx5, PeerQueue, Port, SetupError};
 use crate::memory::ChunkSource;
 use crate::mlx5::{Descriptor, Path, Region};
 use crate::rcache::{Access, Invalidations, Refusal, Registrar};
@@ -73,12 +72,8 @@ impl<B: Board + Clone> Hosted<B> {
     }
 
     #[inline(never)]
-    fn call(&mut self, verb: u32, qpn: u32, peer: Option<(&Location, u32)>) -> Reply {
-        let mut command = Command::new_zeroed();
-        (command.verb, command.qpn) = (verb.into(), qpn.into());
-        if let Some((location, qpn)) = peer {
-            (command.peer, command.peer_qpn) = (Place::new(location), qpn.into());
-        }
+    fn call(&mut self, verb: u32, qpn: u32, peer: Option<&PeerQueue>) -> Reply {
+        let command = Command::new(verb, qpn, &peer.copied().unwrap_or_default());
         self.mailbox.call(&self.board, command)
     }
 
@@ -122,11 +117,12 @@ unsafe impl<B: Board + Clone> Control for Hosted<B> {
     }
 
     fn path(&mut self, to: &Location) -> Result<Path, ControlError> {
-        let reply = self.call(verb::PATH, 0, Some((to, 0)))?;
+        let reply =
+            self.call(verb::PATH, 0, Some(&PeerQueue { location: *to, ..PeerQueue::default() }))?;
         reply.first_chunk().copied().map(Path::from_bytes).ok_or(ControlError::NoPath)
     }
 
-    fn connect(&mut self, qpn: u32, peer: Option<(&Location, u32)>) -> Result<(), ControlError> {
+    fn connect(&mut self, qpn: u32, peer: Option<&PeerQueue>) -> Result<(), ControlError> {
         self.call(if peer.is_some() { verb::CONNECT } else { verb::ENABLE }, qpn, peer).map(drop)
     }
 

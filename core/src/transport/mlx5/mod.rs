@@ -29,7 +29,7 @@ use core::fmt;
 use core::ptr::NonNull;
 
 pub use config::{Config, Stats};
-pub use control::{Control, ControlError, Keys, Location, Port, QKEY, SetupError};
+pub use control::{Control, ControlError, Keys, Location, PeerQueue, Port, QKEY, SetupError};
 pub use handover::{HANDOVER_BYTES, MAILBOX_BYTES};
 pub use hosted::Hosted;
 pub use server::Server;

@@ -70,14 +70,12 @@ impl<C: Control> Server<C> {
     }
 
     fn run(&mut self, command: &Command) -> Reply {
-        let (control, qpn, peer) = (&mut self.control, command.qpn.get(), command.peer.location());
+        let (control, qpn, peer) = (&mut self.control, command.qpn.get(), command.peer());
         let number = match command.verb.get() {
             verb::CREATE => return Ok(control.create()?.to_bytes()),
-            verb::PATH => return Ok(padded(&control.path(&peer)?.to_bytes())),
+            verb::PATH => return Ok(padded(&control.path(&peer.location)?.to_bytes())),
             verb::ENABLE => control.connect(qpn, None).map(|()| 0)?,
-            verb::CONNECT => {
-                control.connect(qpn, Some((&peer, command.peer_qpn.get()))).map(|()| 0)?
-            }
+            verb::CONNECT => control.connect(qpn, Some(&peer)).map(|()| 0)?,
             verb::RESET => {
                 control.reset(qpn);
                 0

@@ -11,6 +11,9 @@ const MAGIC: [u8; 4] = *b"BWM5";
 /// Of everything in this file.
 const VERSION: u8 = 1;
 
+/// 2⁶⁴ over the golden ratio. The top bits of its multiples lie far apart.
+const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// The length of an address.
 pub const ADDRESS_BYTES: usize = 64;
 /// The length of the [name](super::Config::name) in an address.
@@ -100,6 +103,13 @@ impl Address {
 
     pub(super) fn target(&self) -> Option<u32> {
         (self.has_target != 0).then_some(self.target.get())
+    }
+
+    /// The first sequence number that this side sends, between its link and the peer's with these
+    /// [serial numbers](Datagram::serial).
+    pub(super) fn first_psn(&self, [ours, theirs]: [u32; 2]) -> u32 {
+        let mixed = (self.secret.get() ^ u64::from(ours)).wrapping_mul(GOLDEN) ^ u64::from(theirs);
+        (mixed.wrapping_mul(GOLDEN) >> 40) as u32
     }
 
     pub(super) fn hash(&self) -> u32 {

@@ -7,7 +7,7 @@ use core::ffi::c_char;
 
 use bellwire_core::mlx5::Capabilities;
 use bellwire_core::rcache::{Access, Invalidations, Registrar};
-use bellwire_core::transport::mlx5::{Control, ControlError, Keys, Location};
+use bellwire_core::transport::mlx5::{Control, ControlError, Keys, Location, PeerQueue};
 use bellwire_hal::{Board, Dma};
 use bellwire_model_loader::{Loader, Setup};
 use bellwire_nic_model::{Address, Fabric, NicConfig};
@@ -43,6 +43,14 @@ struct Key(u32, u32);
 
 /// The first member of a `bw_location`.
 type Lid = u16;
+
+/// The start of a `bw_peer_queue`.
+#[repr(C)]
+struct Peer {
+    lid: Lid,
+    mac_and_gid: [u8; 22],
+    qpn: u32,
+}
 
 fn at(lid: Lid) -> Location {
     let mut location = Location::default();
@@ -103,13 +111,13 @@ extern "C" fn loader_find_path(loader: &mut Loader, to: &Lid, path: &mut [u8; 48
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn loader_connect_queue(
-    loader: &mut Loader,
-    qpn: u32,
-    peer: Option<&Lid>,
-    peer_qpn: u32,
-) -> i32 {
-    status(loader.connect(qpn, peer.map(|&lid| at(lid)).as_ref().map(|to| (to, peer_qpn))))
+extern "C" fn loader_connect_queue(loader: &mut Loader, qpn: u32, peer: Option<&Peer>) -> i32 {
+    let peer = peer.map(|peer| {
+        let mut queue = PeerQueue::default();
+        (queue.location, queue.qpn) = (at(peer.lid), peer.qpn);
+        queue
+    });
+    status(loader.connect(qpn, peer.as_ref()))
 }
 
 #[unsafe(no_mangle)]
