@@ -17,7 +17,7 @@ const MIN_KEY_BYTES: usize = 16;
 /// those that are waiting. Endpoints that were accepted go on.
 ///
 /// Anyone who reaches the port can ask to connect, unless the `listener_key_file` setting names a
-/// key. Each call makes an endpoint of its own, over TCP.
+/// key. Each call makes an endpoint of its own, over TCP or RDMA.
 ///
 /// ```
 /// let context = bellwire::Context::new()?;
