@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use crate::address::{Doorway, WorkerId};
 use crate::choice::Policy;
 use crate::os::Native;
-use crate::{Address, Cause, Error, Result, Settings, TransportKind, Worker, os, shm, tcp};
+use crate::{
+    Address, Cause, Error, Result, Settings, TransportKind, Worker, observe, os, shm, tcp,
+};
 
 /// Settings, and for shared memory and TCP one sleeping thread each, which connects workers to their
 /// peers. Clones share them, and workers keep them alive. A process may have several contexts.
@@ -24,6 +26,7 @@ pub(crate) struct Shared {
     pub(crate) policy: Arc<Policy>,
     pub(crate) shm: Option<Arc<shm::Service>>,
     pub(crate) tcp: Option<Arc<tcp::Service>>,
+    pub(crate) top: Option<Arc<observe::Service>>,
 }
 
 impl Shared {
@@ -71,7 +74,8 @@ impl Context {
         let start = || tcp::Service::start(id, settings, has_rdma).map(Arc::new);
         let tcp = (has_rdma || policy.allows(TransportKind::Tcp)).then(start).transpose()?;
         let machine = if tcp.is_some() { os::machine() } else { 0 };
-        let shared = Shared { id, machine, workers: AtomicU32::new(0), policy, shm, tcp };
+        let top = settings.top.then(observe::Service::join).flatten();
+        let shared = Shared { id, machine, workers: AtomicU32::new(0), policy, shm, tcp, top };
         Ok(Self(Arc::new(Native::new(shared))))
     }
 

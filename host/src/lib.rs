@@ -35,6 +35,7 @@
 //! | learn that a peer is gone | [`next_failure`](Worker::next_failure), [`Filter::sent_by`] |
 //! | connect by socket address | [`listen`](Worker::listen), [`dial`](Worker::dial), [`Listener`] |
 //! | see which path a peer gets | [`explain`](Worker::explain) |
+//! | export counters | [`counters`](Worker::counters), [`Counters`] |
 //! | cache registrations for a device of your own | [`registration`] |
 //! | have firmware drive a ConnectX | [`Context::loader`], [`Loader`] |
 //! | tune | [`Settings`] |
@@ -56,6 +57,7 @@ mod links;
 mod listener;
 mod mlx5;
 mod monitor;
+mod observe;
 mod orphans;
 mod os;
 mod patience;
@@ -72,6 +74,7 @@ mod several;
 mod shared;
 mod shm;
 mod sleep;
+mod sorted;
 mod stream;
 #[cfg(test)]
 #[path = "../../core/tests/suite/mod.rs"]
@@ -99,6 +102,7 @@ pub use error::{Error, Result};
 pub use explain::Explanation;
 pub use listener::{Incoming, Listener, Outgoing};
 pub use mlx5::Loader;
+pub use observe::Counters;
 pub use payload::{Payload, Plain, Room};
 pub use region::{Access, Allocated, Key, Region, Registered};
 pub use remote::{Fetch, Remote};

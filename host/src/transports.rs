@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use bellwire_core::View;
 use bellwire_core::proto::Platform;
+use bellwire_core::rcache;
 use bellwire_core::transport::shm::Shm;
 use bellwire_core::transport::{
     Access, AccessError, Event, Full, Gather, GetError, Glance, Header, Key, Link, Loopback,
@@ -19,6 +20,7 @@ use bellwire_core::transport::{
 
 use crate::choice::Policy;
 use crate::mlx5::Direct;
+use crate::observe::Window;
 use crate::os::{self, Monotonic, Native, Pages};
 use crate::shm::Port;
 use crate::verbs::Network;
@@ -31,6 +33,11 @@ impl Platform for Host {
     type Source = Pages;
     type Clock = Monotonic;
     type Transport = Transports;
+
+    #[inline(always)]
+    fn inspect(engine: &Engine) {
+        Window::answer(engine);
+    }
 }
 
 pub(crate) type Engine = bellwire_core::proto::Worker<Host>;
@@ -53,7 +60,8 @@ pub(crate) enum Destination {
 pub(crate) struct Transports {
     /// The count of stirs at which there is a `shm`, and this is not a forked child.
     sends_on_shm_at: u64,
-    /// The count at which, besides, no other transport but the loopback is in use.
+    /// The count at which, besides, no other transport but the loopback is in use, and nobody is
+    /// waiting for counters.
     polls_shm_at: u64,
     shm: Native<Option<Shm<Port, Pages>>>,
     /// Sockets, and the queue pairs that take over from them.
@@ -64,6 +72,7 @@ pub(crate) struct Transports {
     turn: u8,
     pub(crate) policy: Arc<Policy>,
     pub(crate) address: Address,
+    pub(crate) window: Native<Window>,
     /// Why shared memory was passed over, for each other link that we asked for, and why mlx5 was.
     why_not_shm: HashMap<Link, String>,
     why_not_mlx5: HashMap<Link, String>,
@@ -88,6 +97,7 @@ impl Transports {
         pages: Pages,
         address: Address,
         policy: Arc<Policy>,
+        window: Window,
         shm: Option<Shm<Port, Pages>>,
         mlx5: Option<Direct>,
         tcp: Option<Network>,
@@ -102,6 +112,7 @@ impl Transports {
             turn: 0,
             policy,
             address,
+            window: Native::new(window),
             why_not_shm: HashMap::new(),
             why_not_mlx5: HashMap::new(),
         }
@@ -150,6 +161,13 @@ impl Transports {
     pub(crate) fn may_have_device(&self, link: Link) -> bool {
         self.mlx5().is_some_and(|mlx5| mlx5.has(link))
             || self.tcp.as_ref().is_some_and(|tcp| tcp.has(link) && tcp.may_have_device(link))
+    }
+
+    /// The registration cache of each RDMA port in use, after the transport's and the port's names.
+    pub(crate) fn caches(&self) -> Vec<(String, rcache::Counters)> {
+        let mut caches = self.tcp.as_deref().map_or_else(Vec::new, Network::caches);
+        caches.extend(self.mlx5().map(|mlx5| (format!("mlx5 {}", mlx5.port()), mlx5.cache())));
+        caches
     }
 
     pub(crate) fn why_not_shm(&self, link: Link) -> Option<&str> {
@@ -239,8 +257,9 @@ impl Transports {
         let stirs = os::stirs_with_reasons();
         if self.shm.is_some() && !self.is_inherited() {
             // Only a poll of its queue shows that somebody is calling an mlx5 port.
-            let is_alone =
-                self.mlx5.is_none() && !self.tcp.as_deref().is_some_and(|tcp| tcp.is_in_use());
+            let is_alone = self.mlx5.is_none()
+                && !self.tcp.as_deref().is_some_and(|tcp| tcp.is_in_use())
+                && !self.window.is_asked();
             (self.sends_on_shm_at, self.polls_shm_at) =
                 (stirs, if is_alone { stirs } else { NEVER });
         }
@@ -261,6 +280,9 @@ impl Transports {
     fn poll_the_long_way(&mut self) -> Option<Event<'_>> {
         if self.is_inherited() {
             return Some(Event::Lost(Cause::Forked));
+        }
+        if self.window.is_asked() {
+            return Some(Event::Asked);
         }
         self.settle();
         let last = self.turn;
@@ -376,6 +398,7 @@ unsafe impl Transport for Transports {
 
     fn arm(&mut self) -> bool {
         !self.is_inherited()
+            && !self.window.is_asked()
             && self.loopback.arm()
             && self.tcp.as_deref_mut().is_none_or(|tcp| tcp.arm())
             && self.mlx5.as_deref_mut().is_none_or(Direct::arm)

@@ -13,6 +13,7 @@ use crate::context::Shared;
 use crate::duties::{Caller, Duties};
 use crate::links::Links;
 use crate::mlx5::Direct;
+use crate::observe::Window;
 use crate::orphans::Orphanage;
 use crate::os::{Monotonic, Native, Pages};
 use crate::remote::Initiator;
@@ -68,10 +69,13 @@ impl Worker {
             Network::new(tcp, context.policy.fabric.as_ref().ok(), epoll, bell)
         });
         let policy = Arc::clone(&context.policy);
+        let id = PeerId(address.worker());
+        let window = Window::open(context.top.clone(), id, bell, links.clone(), pages.clone());
         let transports = Transports::new(
             pages.clone(),
             address,
             policy,
+            window,
             shm.transpose()?,
             mlx5,
             tcp.transpose()?,

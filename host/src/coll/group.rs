@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use bellwire_core::coll::{Derivation, GroupId, Member, Root};
 
 use super::state::{Entry, Groups};
+use crate::sorted::sorted;
 use crate::worker::NoUnwinding;
 use crate::{Address, Cause, Endpoint, Misuse, Result, Worker};
 
@@ -73,14 +74,16 @@ impl Worker {
         if !ours.contains(self.address()) {
             return Err(Cause::Misuse(Misuse::Members).into());
         }
-        sides.sort_by_key(|side| side[0].peer_id());
+        if sides[0][0].peer_id() > sides[1][0].peer_id() {
+            sides.reverse();
+        }
         self.group_of(number, &sides.concat(), sides[0].len() as u32)
     }
 
     fn group_of(&mut self, number: u32, addresses: &[Address], boundary: u32) -> Result<Group> {
-        let mut ids: Vec<_> = addresses.iter().map(Address::peer_id).collect();
+        let ids: Vec<_> = addresses.iter().map(Address::peer_id).collect();
         let position = ids.iter().position(|&id| id == self.address().peer_id());
-        ids.sort_unstable();
+        let ids = sorted(ids);
         let position = position.filter(|_| ids.windows(2).all(|pair| pair[0] != pair[1]));
         let position = position.ok_or(Cause::Misuse(Misuse::Members))?;
         let mut nodes = HashMap::new();

@@ -48,6 +48,10 @@ impl Direct {
         match *self {}
     }
 
+    pub(crate) fn cache(&self) -> bellwire_core::rcache::Counters {
+        match *self {}
+    }
+
     pub(crate) fn may_fall(&self, _: &str) -> bool {
         match *self {}
     }

@@ -82,6 +82,10 @@ impl Direct {
         self.nic.control_plane().port().to_string()
     }
 
+    pub(crate) fn cache(&self) -> bellwire_core::rcache::Counters {
+        self.nic.stats().cache
+    }
+
     /// Whether a peer that has mlx5 too, and that it does not reach, may be tried by TCP.
     pub(crate) fn may_fall(&self, why: &str) -> bool {
         self.nic.control_plane().fabric.fall(why)

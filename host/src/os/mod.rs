@@ -18,7 +18,9 @@ pub(crate) use process::{
     barrier, descriptor_limit, open_pidfd, preemptions, read_process, register_for_barriers, spawn,
     write_process,
 };
-pub(crate) use signal::{Alarm, Bell, Epoll, Interest, Monotonic, Vigil, has_ended, wait_readable};
+pub(crate) use signal::{
+    Alarm, Bell, Epoll, Interest, Monotonic, Vigil, has_ended, wait_readable, wait_unless_rung,
+};
 pub(crate) use socket::{Listener, Received, Socket, SocketName, inherited_socket};
 pub(crate) use tcp::{Acceptor, Stop, Stream};
 pub(crate) use userfault::Userfault;

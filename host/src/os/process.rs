@@ -16,6 +16,12 @@ pub(crate) fn spawn(
     name: &str,
     body: impl FnOnce() + Send + 'static,
 ) -> io::Result<thread::JoinHandle<()>> {
+    spawn_boxed(name, Box::new(body))
+}
+
+/// So that the code which starts a thread is built once.
+#[inline(never)]
+fn spawn_boxed(name: &str, body: Box<dyn FnOnce() + Send>) -> io::Result<thread::JoinHandle<()>> {
     let (mut all, mut old) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: both pointers are to room for a signal set, and `all` is filled before it is read.
     unsafe {

@@ -141,6 +141,12 @@ pub(crate) fn wait_readable(fd: impl AsFd, timeout_ns: Option<u64>) {
     let _ = event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout_ns.map(timespec).as_ref());
 }
 
+/// Returns when `fd` is readable, a signal comes or `bell` rings, and says whether it was the last.
+pub(crate) fn wait_unless_rung(fd: impl AsFd, bell: &Bell) -> bool {
+    let mut fds = [PollFd::new(&fd, PollFlags::IN), PollFd::new(&bell.0, PollFlags::IN)];
+    event::poll(&mut fds, None).is_ok() && !fds[1].revents().is_empty()
+}
+
 /// Whether a process has ended.
 pub(crate) fn has_ended(pidfd: BorrowedFd<'_>) -> bool {
     let mut fds = [PollFd::from_borrowed_fd(pidfd, PollFlags::IN)];

@@ -7,14 +7,16 @@ use std::path::Path;
 use toml::de::{DeTable, DeValue};
 
 use super::{ByteSize, SettingsError};
+use crate::sorted::sorted;
 
 const MAX_SIZE: ByteSize = ByteSize(1 << 20);
 
 /// One key of a file, with its value as a variable would have it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Entry {
+    pub(super) line: usize,
     pub(super) key: String,
     pub(super) value: String,
-    pub(super) line: usize,
 }
 
 /// The entries of a file, in its order.
@@ -28,8 +30,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, SettingsError> {
     })?;
     let mut entries = Vec::new();
     flatten(&line_ends, "", table.get_ref(), &mut entries).map_err(refuse)?;
-    entries.sort_by_key(|entry| entry.line);
-    Ok(entries)
+    Ok(sorted(entries))
 }
 
 fn read_text(path: &Path) -> io::Result<String> {

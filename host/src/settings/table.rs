@@ -133,6 +133,9 @@ settings! {
         /// How many peers one worker may have at once.
         max_peers: u32 = 16384, Count::any(1..=65535);
 
+        /// Whether `bellwire top` can see the workers. It takes one sleeping thread in the process.
+        top: bool = true, Switch;
+
         /// A directory for the set-up socket, in place of the abstract namespace. Containers that
         /// share the directory can use shared memory.
         shm_dir: Option<PathBuf> = None, OptionalPath,

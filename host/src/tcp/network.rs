@@ -1,11 +1,11 @@
 //! Where a context takes calls, and which of a peer's addresses it tries.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use crate::address::MAX_SOCKETS;
 use crate::os::{self, Acceptor, Interface};
+use crate::sorted::{ranked, sorted};
 use crate::{Error, Result, Settings, SettingsError};
 
 /// How often a port that the system has picked for one address may prove taken on another.
@@ -52,8 +52,10 @@ impl Network {
         if let Some(name) = names.iter().find(|name| !all.iter().any(|it| is_named(it, name))) {
             let devices = all.iter().map(|interface| interface.device.clone());
             let addresses = all.iter().filter_map(ip).map(|ip| ip.to_string());
-            let valid = devices.collect::<BTreeSet<_>>().into_iter().chain(addresses);
-            return Err(SettingsError::absent("net_devices", name, valid.collect()).into());
+            let mut valid = sorted(devices.collect());
+            valid.dedup();
+            valid.extend(addresses);
+            return Err(SettingsError::absent("net_devices", name, valid).into());
         }
         // A link-local address is of use only where its device has no better.
         let is_worthwhile = |interface: &Interface| {
@@ -70,9 +72,10 @@ impl Network {
                     false => names.iter().any(|name| is_named(interface, name)),
                 }
         };
-        let mut chosen: Vec<_> = all.iter().filter(is_chosen).cloned().collect();
+        let chosen: Vec<_> = all.iter().filter(is_chosen).cloned().collect();
         // If there are too many for an address, those that are dropped are the least likely to serve.
-        chosen.sort_by_key(|it| (!ip(it).is_some_and(|ip| ip.is_loopback()), it.scope != 0));
+        let chosen =
+            ranked(&chosen, |it| [!ip(it).is_some_and(|ip| ip.is_loopback()), it.scope != 0]);
         Ok(Self { all, chosen })
     }
 
@@ -152,7 +155,7 @@ impl Network {
         let is_ours = |socket: &SocketAddr| {
             socket.ip().is_loopback() || self.all.iter().any(|it| ip(it) == Some(socket.ip()))
         };
-        let (mut ours, mut others): (Vec<_>, Vec<_>) = theirs.into_iter().partition(is_ours);
+        let (mut ours, others): (Vec<_>, Vec<_>) = theirs.into_iter().partition(is_ours);
         if others.is_empty() {
             if ours.iter().any(|socket| socket.ip().is_loopback()) {
                 ours.retain(|socket| socket.ip().is_loopback());
@@ -163,9 +166,9 @@ impl Network {
         if self.sockets(0).all(|socket| socket.ip().is_loopback()) {
             return Err("it is elsewhere, and our `net_devices` are down or only the loopback");
         }
-        others.sort_by_key(|socket| {
+        let others = ranked(&others, |socket| {
             let is_near = self.chosen.iter().any(|it| is_in_network_of(it, socket.ip()));
-            (is_link_local(socket.ip()), !is_near)
+            [is_link_local(socket.ip()), !is_near]
         });
         Ok(others.into_iter().flat_map(|socket| self.in_our_scopes(socket)).collect())
     }
@@ -177,7 +180,8 @@ impl Network {
         }
         let is_chosen = |it: &&Interface| self.chosen.iter().any(|ours| ours.device == it.device);
         let scopes = self.all.iter().filter(is_chosen).map(|it| it.scope).filter(|&it| it != 0);
-        let scopes: BTreeSet<_> = scopes.collect();
+        let mut scopes = sorted(scopes.collect());
+        scopes.dedup();
         scopes.into_iter().map(|scope| socket_address(socket.ip(), socket.port(), scope)).collect()
     }
 }

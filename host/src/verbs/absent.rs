@@ -67,6 +67,10 @@ impl Network {
         false
     }
 
+    pub(crate) fn caches(&self) -> Vec<(String, bellwire_core::rcache::Counters)> {
+        Vec::new()
+    }
+
     pub(crate) fn route(&self, _: Link) -> Result<Route, &str> {
         Err(WHY)
     }

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use bellwire_core::memory::ChunkSource;
-use bellwire_core::rcache::{Access, Config, Lease, Refusal, Registrar};
+use bellwire_core::rcache::{Access, Config, Counters, Lease, Refusal, Registrar};
 pub(super) use bellwire_core::transport::mlx5::Keys;
 use ibverbs_sys::{ibv_sge, ibv_wc};
 
@@ -192,5 +192,13 @@ impl Buffers {
             length: len as u32,
             lkey: self.pinned.lkey,
         }
+    }
+}
+
+impl super::Network {
+    /// The registration cache of each port, once the worker has queues.
+    pub(crate) fn caches(&self) -> Vec<(String, Counters)> {
+        let rails = self.links.iter().flat_map(|links| links.fabric.ports.iter().zip(&links.rails));
+        rails.map(|(port, rail)| (format!("verbs {port}"), rail.cache.counters())).collect()
     }
 }

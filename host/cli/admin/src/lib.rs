@@ -9,6 +9,7 @@ mod doctor;
 mod exec;
 mod info;
 mod run;
+mod top;
 mod trace;
 
 use std::ffi::OsStr;
@@ -34,6 +35,8 @@ pub enum Command {
     Config,
     /// Check this machine and each transport, and say how to mend what is wrong
     Doctor,
+    /// Show a running process's rates, queues and waiting operations
+    Top(top::Options),
     /// Print the events in a dump of a trace ring
     Trace {
         /// The dump, or - for standard input
@@ -55,6 +58,7 @@ impl Command {
             Self::Info => info::run(),
             Self::Config => config::run(),
             Self::Doctor => doctor::run(),
+            Self::Top(options) => top::run(&options),
             Self::Trace { file } => trace::run(&file),
             Self::Completions { shell } => complete(shell, whole()),
         }
