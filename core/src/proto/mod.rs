@@ -90,6 +90,7 @@ pub trait Platform {
 
     /// Runs inside a poll when the transport reports [`Event::Asked`](crate::transport::Event::Asked).
     /// So a worker can be looked at whatever loop is polling it.
+    #[cfg(feature = "counters")]
     #[inline(always)]
     fn inspect(_worker: &Worker<Self>)
     where

@@ -224,6 +224,7 @@ impl<P: Platform> Worker<P> {
                 self.on_stray_frame(link, header[0], header[1], payload);
             }
             Some(Event::Worked) => {}
+            #[cfg(feature = "counters")]
             Some(Event::Asked) => P::inspect(self),
             Some(Event::Opened(link, limits)) => self.on_opened(link, limits),
             Some(Event::Room(link)) => self.on_room(link),

@@ -123,6 +123,7 @@ pub enum Event<'a> {
     /// Work was done that needs no report.
     Worked,
     /// Somebody wants a look at the worker, which calls its platform's `inspect`.
+    #[cfg(feature = "counters")]
     Asked,
 }
 
