@@ -38,6 +38,7 @@ fn unusual() -> Settings {
         .shm_idle_time(Duration::new(61, 1))
         .fallback(false)
         .memory_monitor(false)
+        .top(false)
         .net_devices(["lo", "::1"])
         .tcp_advertise(["127.0.0.9", "::1"].map(|ip| ip.parse().unwrap()))
         .tcp_ports(7000..=7099)
