@@ -8,7 +8,9 @@ use zerocopy::IntoBytes;
 use crate::orphans::{self, Orphan};
 use crate::request::Started;
 use crate::worker::NoUnwinding;
-use crate::{Cause, Endpoint, Envelope, Filter, Payload, Plain, Request, Result, Room, Worker};
+use crate::{
+    Cause, Endpoint, Envelope, Error, Filter, Payload, Plain, Request, Result, Room, Worker,
+};
 
 /// A message that has been set aside, so that only [`Worker::recv_claimed`] or
 /// [`Worker::start_recv_claimed`] can receive it. Dropping it discards the message.
@@ -59,7 +61,12 @@ impl Worker {
         if self.try_send_bytes(peer, tag, data.as_bytes()) {
             return Ok(());
         }
-        self.send_borrowed(data.as_bytes(), |worker, buffer| worker.begin_send(peer, tag, buffer))
+        self.send_and_wait(peer, tag, data.as_bytes())
+    }
+
+    #[inline(never)]
+    fn send_and_wait(&mut self, peer: Endpoint, tag: u64, bytes: &[u8]) -> Result<()> {
+        self.send_borrowed(bytes, |worker, buffer| worker.begin_send(peer, tag, buffer))
     }
 
     /// Does a [`send`](Self::send) if it can end at once, and returns whether it did. Otherwise
@@ -130,9 +137,10 @@ impl Worker {
         // SAFETY: the borrow lasts until the receive has ended, since nothing here unwinds.
         let buffer = unsafe { RecvBuffer::from_raw(bytes.into()) };
         let guard = NoUnwinding;
-        match guard.end(self.engine.recv_now(*filter, buffer))? {
+        match guard.end(self.engine.recv_now(filter, buffer)) {
             Received::Whole(envelope) => Ok(envelope),
             Received::Request(id) => self.finish::<Envelope>(Ok(Some(id))),
+            Received::Refused(cause) => Err(Error::Failed(cause)),
         }
     }
 

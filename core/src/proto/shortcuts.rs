@@ -25,6 +25,15 @@ pub enum Received {
     Whole(Envelope),
     /// It is an ordinary receive, which may have ended.
     Request(RequestId),
+    /// It did not, for one of the reasons of [`recv`](Worker::recv).
+    Refused(Error),
+}
+
+impl From<Result<RequestId, Error>> for Received {
+    #[inline(always)]
+    fn from(started: Result<RequestId, Error>) -> Self {
+        started.map_or_else(Self::Refused, Self::Request)
+    }
 }
 
 /// A receive that a shortcut has made succeed, and taken off its list.
@@ -314,59 +323,60 @@ impl<P: Platform> Worker<P> {
 
     /// A [`recv`](Self::recv) that makes no request for a message that is there, stored or as the
     /// next frame. It may handle another frame instead.
-    ///
-    /// # Errors
-    ///
-    /// As for `recv`.
     #[inline(always)]
-    pub fn recv_now(&mut self, filter: Filter, buffer: RecvBuffer) -> Result<Received, Error> {
-        if !self.can_post(filter) {
-            return self.recv_stored_now_apart(&filter, buffer);
+    pub fn recv_now(&mut self, filter: &Filter, buffer: RecvBuffer) -> Received {
+        let mailbox = self.mailboxes.of(Channel::USER);
+        let is_first = mailbox.posted.is_empty() && mailbox.unexpected.is_empty();
+        if !is_first || filter.channel != Channel::USER {
+            return self.recv_stored_now_apart(filter, buffer);
         }
-        let is_first = self.mailboxes.of(filter.channel).posted.is_empty();
-        let glance = if is_first { self.glance() } else { Glance::Unsure };
-        let Glance::Frame(link, header @ [first, tag], payload) = glance else {
-            return self.post(filter, buffer, None).map(Received::Request);
+        let Glance::Frame(link, header @ [_, tag], payload) = self.glance() else {
+            return self.recv_apart(filter, buffer).into();
         };
         let len = payload.len();
-        if is_whole_tag(filter.channel, header, payload)
+        if is_whole_tag(Channel::USER, header, payload)
+            && let Some(room) = buffer.room_for(len)
             && let Some(sender) = self.endpoints.sender(link, len, self.credits.low_mark)
             && filter.accepts(tag, sender.peer)
-            && let Some(room) = buffer.room_for(len)
         {
             let envelope = Envelope { peer: sender.peer, tag, len };
             sender.charge();
             self.observer.note(&self.clock, Event::arrived(link, tag, len));
             // SAFETY: the buffer is lent for writing, and the payload fits.
             unsafe { payload.copy_to_raw(room) };
-            return Ok(Received::Whole(envelope));
+            return Received::Whole(envelope);
         }
-        // The frame may be for this receive after all.
-        let posted = self.post(filter, buffer, None);
-        self.on_stray_frame(link, first, tag, payload);
-        posted.map(Received::Request)
+        self.recv_before(filter, buffer, (link, header, payload)).into()
     }
 
     #[inline(never)]
-    fn recv_stored_now_apart(
+    fn recv_apart(&mut self, filter: &Filter, buffer: RecvBuffer) -> Result<RequestId, Error> {
+        self.recv(*filter, buffer)
+    }
+
+    /// Posts a receive and then handles a frame, which may be for it. No message is waiting, so posting
+    /// makes no call to the transport, and the payload lasts.
+    #[cold]
+    #[inline(never)]
+    fn recv_before(
         &mut self,
         filter: &Filter,
         buffer: RecvBuffer,
-    ) -> Result<Received, Error> {
+        (link, [first, word], payload): (Link, Header, View<'static>),
+    ) -> Result<RequestId, Error> {
+        let posted = self.recv_apart(filter, buffer);
+        self.on_stray_frame(link, first, word, payload);
+        posted
+    }
+
+    #[inline(never)]
+    fn recv_stored_now_apart(&mut self, filter: &Filter, buffer: RecvBuffer) -> Received {
         self.recv_stored_now(*filter, buffer)
     }
 
     /// A [`recv`](Self::recv) that makes no request for a message that is stored whole.
-    ///
-    /// # Errors
-    ///
-    /// As for `recv`.
     #[inline(always)]
-    pub fn recv_stored_now(
-        &mut self,
-        filter: Filter,
-        buffer: RecvBuffer,
-    ) -> Result<Received, Error> {
+    pub fn recv_stored_now(&mut self, filter: Filter, buffer: RecvBuffer) -> Received {
         let unexpected = &mut self.mailboxes.of(filter.channel).unexpected;
         let found = unexpected.find(&mut self.messages.table, filter);
         if let Some(index) = found
@@ -379,8 +389,8 @@ impl<P: Platform> Worker<P> {
             unsafe { payload.copy_to_raw(room) };
             unexpected.remove(&mut self.messages.table, index);
             self.free_message_inline(index);
-            return Ok(Received::Whole(envelope));
+            return Received::Whole(envelope);
         }
-        self.recv_found(found, filter, buffer).map(Received::Request)
+        self.recv_found(found, filter, buffer).into()
     }
 }

@@ -129,7 +129,7 @@ impl<P: Platform> Worker<P> {
     }
 
     #[inline(always)]
-    pub(super) fn can_post(&mut self, filter: Filter) -> bool {
+    fn can_post(&mut self, filter: Filter) -> bool {
         self.check_filter(filter).is_ok()
             && self.mailboxes.of(filter.channel).unexpected.is_empty()
             && self.requests.has_free()
@@ -168,7 +168,7 @@ impl<P: Platform> Worker<P> {
     }
 
     #[inline(always)]
-    pub(super) fn post(
+    fn post(
         &mut self,
         filter: Filter,
         buffer: RecvBuffer,

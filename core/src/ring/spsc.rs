@@ -40,8 +40,6 @@ const BATCH_SLOTS: u32 = 64;
 const STRIDE_SLOTS: u32 = 9;
 /// The slots that a producer takes at once, counted from its next.
 const TAKEN_SLOTS: Range<u32> = 4..20;
-/// How far ahead a consumer asks for slots. Further ahead, one that has caught up takes too many back.
-const READ_AHEAD_SLOTS: u32 = 1;
 
 /// Up to this length, payloads have their lines taken [`BATCHED_FRAMES`] at a time.
 const BATCHED_BYTES: u32 = 128;
@@ -509,8 +507,8 @@ impl<'a> Consumer<'a> {
     #[inline(always)]
     pub(crate) fn pass(&mut self, len: usize) {
         self.next.slots = self.next.slots.wrapping_add(1);
-        let ahead = self.ring.slot(self.next.slots.wrapping_add(READ_AHEAD_SLOTS));
-        prefetch::line(ahead.address(), Intent::Read);
+        // Any further ahead, a consumer that has caught up would take lines that are yet to be filled.
+        prefetch::line(self.ring.slot(self.next.slots).address(), Intent::Read);
         if len > INLINE_BYTES {
             self.next.bytes = self.next.bytes.wrapping_add(self.ring.footprint(len as u32));
             if self.next.bytes.wrapping_sub(self.freed.bytes) >= self.ring.circle_bytes / 4 {

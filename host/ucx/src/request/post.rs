@@ -47,7 +47,7 @@ impl Worker {
         turn.launch_lazily(
             (options, Role::Receive, None),
             #[inline(always)]
-            |state| state.engine().recv_stored_now(filter, buffer),
+            |state| Ok(state.engine().recv_stored_now(filter, buffer)),
         )
     }
 }

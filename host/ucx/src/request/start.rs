@@ -39,6 +39,7 @@ impl From<Received> for Begun {
         match received {
             Received::Whole(envelope) => Self::Ended(envelope.into()),
             Received::Request(id) => Self::Running(id),
+            Received::Refused(cause) => Self::Ended(Ending::failed(cause)),
         }
     }
 }
