@@ -136,7 +136,7 @@ impl<P: Platform> Worker<P> {
         None
     }
 
-    /// The one copy of [`on_frame`](Self::on_frame) for all callers but a poll's glance.
+    /// The one copy of [`on_frame`](Self::on_frame) for all callers but a poll.
     #[inline(never)]
     pub(super) fn on_stray_frame(
         &mut self,
@@ -220,7 +220,7 @@ impl<P: Platform> Worker<P> {
     }
 
     #[inline(always)]
-    fn tell_of(&mut self, met: &Met) {
+    pub(super) fn tell_of(&mut self, met: &Met) {
         if !met.flags.is_empty() {
             self.announce(met.index);
         }

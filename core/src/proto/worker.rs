@@ -221,7 +221,9 @@ impl<P: Platform> Worker<P> {
                 // SAFETY: it lasts until the transport's next glance, poll, tick or arm. Only an active
                 // message is left in place, and `shelve_arrival` comes before all four.
                 let payload = unsafe { View::from_raw(payload.as_ptr(), payload.len()) };
-                self.on_stray_frame(link, header[0], header[1], payload);
+                if let Some(met) = self.on_frame(link, header, payload) {
+                    self.tell_of(&met);
+                }
             }
             Some(Event::Worked) => {}
             #[cfg(feature = "counters")]

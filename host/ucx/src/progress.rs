@@ -18,6 +18,17 @@ impl State {
         self.idle_polls >= POLLS_PER_YIELD && mem::take(&mut self.idle_polls) != 0
     }
 
+    /// Follows a callback, and returns whether that was what the program waited for and all there is.
+    #[inline(always)]
+    fn ends_wait(&mut self) -> bool {
+        let is_all = self.is_waiting && !self.has_chores && !self.has_news();
+        if is_all {
+            bellwire::raw::expect_reply(&self.host);
+            (self.is_waiting, self.idle_polls) = (false, 0);
+        }
+        is_all
+    }
+
     /// Stands for a progress that would find nothing, and returns whether it did.
     #[inline(always)]
     fn progress_in_vain(&mut self) -> bool {
@@ -68,9 +79,17 @@ impl Turn {
     /// more poll would cost it a cache miss or a system call. Otherwise it is behind, and gets more.
     #[inline(always)]
     fn progress(&self) -> u32 {
+        let (has_polled, has_delivered) = self.step();
+        if has_delivered && self.with(State::ends_wait) {
+            return 1;
+        }
+        self.go_on(has_polled, has_delivered)
+    }
+
+    #[inline(never)]
+    fn go_on(&self, mut has_polled: bool, mut has_delivered: bool) -> u32 {
         let mut events = 0;
         let is_drained = loop {
-            let (has_polled, mut has_delivered) = self.step();
             events += u32::from(has_polled | has_delivered);
             if self.with(State::has_news) {
                 (events, has_delivered) = (events + self.deliver(), true);
@@ -84,6 +103,7 @@ impl Turn {
             if events >= BUDGET {
                 break false;
             }
+            (has_polled, has_delivered) = self.step();
         };
         if self.with(|state| state.has_chores) {
             events += self.do_chores();

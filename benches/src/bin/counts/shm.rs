@@ -14,7 +14,11 @@ pub(crate) const CASES: &[Case] = &[
     Case { name: "shm: 8-byte tagged send", target: Some(100), run: send },
     Case { name: "shm: the same by try_send, in a window of 64", target: None, run: send_window },
     Case { name: "shm: its receive by recv, as the next frame", target: Some(200), run: recv },
-    Case { name: "shm: its receive, posted in a window of 64", target: Some(200), run: recv_window },
+    Case {
+        name: "shm: its receive, posted in a window of 64",
+        target: Some(200),
+        run: recv_window,
+    },
     Case { name: "shm: its receive, when it came first", target: None, run: recv_unexpected },
     Case { name: "shm: 8-byte active message, taken in place", target: None, run: recv_active },
     Case { name: EMPTY_POLLS[0], target: None, run: |meter| empty_poll(meter, 1) },
