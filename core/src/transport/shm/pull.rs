@@ -83,6 +83,12 @@ impl Pull {
         peer.offers &= !1u8.wrapping_shl(offer.index.into());
     }
 
+    fn ask_for_help(&mut self, inbox: &Inbox, os: &mut impl Os, peer: &mut Peer) {
+        if self.error.is_none() && self.offer.is_none() && !self.is_alone {
+            self.offer = self.make_offer(inbox, os, peer);
+        }
+    }
+
     fn make_offer(&self, inbox: &Inbox, os: &mut impl Os, peer: &mut Peer) -> Option<Offer> {
         let left = Some(self.end.wrapping_sub(self.front)).filter(|&left| left >= SHARE_BYTES)?;
         let index = Some(peer.offers.trailing_ones()).filter(|&index| index < OFFERS_PER_PEER)?;
@@ -142,10 +148,8 @@ impl Pull {
             self.error = Some(GetError::Unavailable);
         }
         self.settle(inbox, peer);
+        self.ask_for_help(inbox, os, peer);
         if self.error.is_none() {
-            if self.offer.is_none() && !self.is_alone {
-                self.offer = self.make_offer(inbox, os, peer);
-            }
             self.read(os, peer);
         }
         if self.offer.is_some() || (self.error.is_none() && self.front != self.end) {
@@ -252,6 +256,14 @@ impl<S: ChunkSource> Pulls<S> {
         peers: &mut Peers<S>,
     ) -> Option<Event<'static>> {
         let index = self.first_ready(inbox, peers);
+        // The next fetch makes its offer now too, or its sender would idle until this one had ended.
+        for index in [index, self.table.at(index)?.node.next()] {
+            if let Some(Entry { pull: Some(pull), .. }) = self.table.at_mut(index)
+                && let Some(peer) = peers.get_mut(pull.link).filter(|peer| peer.outbox.is_some())
+            {
+                pull.ask_for_help(inbox, os, peer);
+            }
+        }
         let entry = self.table.at_mut(index)?;
         let pull = entry.pull.as_mut()?;
         let peer = peers.get_mut(pull.link)?;
