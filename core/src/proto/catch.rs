@@ -9,10 +9,13 @@ use crate::View;
 use crate::trace::Event;
 use crate::transport::{Glance, Transport};
 
+/// How often it looks for its message before it declines.
+const GLANCES: u32 = 1024;
+
 impl<P: Platform> Worker<P> {
     /// A shortcut to [`recv`](Self::recv) and [`poll`](Self::poll), for a collective's message with
     /// exactly this tag and length that no posted receive accepts. It spins until that is the next
-    /// frame, and declines as soon as anything else happens or the worker is due to read its clock.
+    /// frame, and declines as soon as anything else happens. It counts as one poll.
     ///
     /// # Safety
     ///
@@ -20,7 +23,8 @@ impl<P: Platform> Worker<P> {
     #[inline(always)]
     pub(crate) unsafe fn catch(&mut self, peer: EndpointId, tag: u64, room: NonNull<[u8]>) -> bool {
         let (channel, len) = (Channel::COLLECTIVE, room.len());
-        if self.has_chores
+        if self.until_tick <= 1
+            || self.has_chores
             || self.actives.has_in_place()
             || !self.mailboxes.of(channel).unexpected.is_empty()
         {
@@ -31,8 +35,8 @@ impl<P: Platform> Worker<P> {
         let is_ready = endpoint.is_alive() && matches!(endpoint.assembly, Assembly::None);
         let Some(left) = left.filter(|_| is_ready) else { return false };
         let [expected, _] = Frame::Tag { channel, len, tag }.header();
-        while self.until_tick > 1 {
-            self.until_tick = self.until_tick.wrapping_sub(1);
+        self.until_tick = self.until_tick.wrapping_sub(1);
+        for _ in 0..GLANCES {
             match self.transport.glance() {
                 Glance::Nothing => {}
                 Glance::Unsure => break,
