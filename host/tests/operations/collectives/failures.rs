@@ -116,6 +116,8 @@ fn a_loggers_panic_does_not_unwind_past_a_lent_buffer() {
         unsafe { libc::_exit(0) };
     }
     common::on(TransportKind::Shm, |scene| {
+        // A wait then never yields, and so never learns of company that would make it skip its shortcut.
+        scene.set("spin", "0s");
         // The first call of its kind has a request from the start, and one that repeats has not.
         for calls in [0, 100] {
             let (mut worker, group, mut peers) = launch(scene, 2, |scene| {
@@ -124,12 +126,15 @@ fn a_loggers_panic_does_not_unwind_past_a_lent_buffer() {
                 let Some(group) = first_two(&mut worker, group, calls) else {
                     return scene.parent().serve_until(&mut worker, "never");
                 };
+                while worker.progress() {}
                 // SAFETY: the handler only exits.
                 unsafe { libc::signal(libc::SIGABRT, succeed as *const () as libc::sighandler_t) };
                 log::set_logger(&Panicker).unwrap();
                 log::set_max_level(log::LevelFilter::Warn);
                 scene.parent().tell("ready");
                 scene.parent().expect("dead");
+                // So that the news is likely to be there for the call's first polls.
+                std::thread::sleep(std::time::Duration::from_millis(20));
                 panic!("the process outlived the logger's panic: {:?}", worker.barrier(group));
             });
             peers.iter().for_each(|peer| peer.tell(calls));
