@@ -27,14 +27,6 @@ pub fn engine_ref(worker: &Worker) -> &proto::Worker<impl Platform + use<>> {
     &worker.engine
 }
 
-/// Hints that the message which has just ended a wait is about to be answered.
-#[inline(always)]
-pub fn expect_reply(worker: &Worker) {
-    if let Some(shm) = worker.engine.transport().shm() {
-        shm.expect_reply();
-    }
-}
-
 /// A region as the engine takes it. An operation that is left running needs a [`hold`].
 ///
 /// # Safety

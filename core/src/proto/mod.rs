@@ -42,8 +42,10 @@ mod active;
 mod buffer;
 mod cancel;
 mod catch;
+mod completion;
 mod config;
 mod credit;
+mod custom;
 mod endpoint;
 mod failure;
 mod handle;
@@ -64,13 +66,14 @@ mod worker;
 
 pub use active::{Active, Kept};
 pub use buffer::{RecvBuffer, SendBuffer};
+pub use completion::Completion;
 pub use config::Config;
 pub use handle::{EndpointId, MessageId, RequestId};
 pub use matching::{Channel, Filter};
 #[cfg(feature = "counters")]
 pub use observer::{EndpointCounters, PoolCounters, Totals, Waiting};
 pub use remote::{Fetched, Path, Remote, Signal};
-pub use request::{Completion, Envelope};
+pub use request::Envelope;
 pub use shortcuts::Received;
 pub use stream::Fill;
 pub use wire::{MAX_EAGER_BYTES, MAX_HEADER_BYTES, WIRE_VERSION};

@@ -23,7 +23,6 @@ impl State {
     fn ends_wait(&mut self) -> bool {
         let is_all = self.is_waiting && !self.has_chores && !self.has_news();
         if is_all {
-            bellwire::raw::expect_reply(&self.host);
             (self.is_waiting, self.idle_polls) = (false, 0);
         }
         is_all

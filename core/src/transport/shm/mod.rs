@@ -44,8 +44,6 @@ pub struct Shm<O, S: ChunkSource> {
     last: u32,
     /// Where our next frame to the hot lane's peer goes, if we have waited since its last one.
     reply_room: Option<Room>,
-    /// What that was when the last wait ended.
-    expected_room: Option<Room>,
     /// The length of the last payload that ended such a wait.
     awaited_bytes: u32,
     /// Whether a ring may be due to be freed, or a nap to be ended.
@@ -78,7 +76,6 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
             hot: NIL,
             last: NIL,
             reply_room: None,
-            expected_room: None,
             awaited_bytes: 0,
             is_unsettled: false,
             has_had_waiters: false,
@@ -99,15 +96,6 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
     /// How many peers have a lane.
     pub fn lanes_in_use(&self) -> u32 {
         self.lanes.in_use()
-    }
-
-    /// Asks once more for the line of a reply to the frame that ended the last wait. It is only a hint,
-    /// for a caller with a long way to that reply, on which a near peer takes the line back.
-    #[inline(always)]
-    pub fn expect_reply(&self) {
-        if let Some(room) = self.expected_room {
-            room.prepare_reply(View::EMPTY);
-        }
     }
 
     /// Whether large buffers from this peer are fetched, as far as is known, and not sent in frames.
@@ -322,7 +310,6 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
                 // A frame that we were waiting for is likely to be answered.
                 if let Some(room) = self.reply_room {
                     (self.reply_room, self.awaited_bytes) = (None, payload.len() as u32);
-                    self.expected_room = Some(room);
                     room.prepare_reply(payload);
                 }
                 let link = lane.link;
