@@ -4,6 +4,7 @@
 //! `benches/counts` adds rdma-core's figures. To count something new, give its area a file with a
 //! `CASES` table, name that in [`AREAS`], and run it with `--record`.
 
+mod coll;
 mod meter;
 mod mlx5;
 mod mlx5_transport;
@@ -20,6 +21,7 @@ use serde_json::json;
 
 const AREAS: &[&[Case]] = &[
     // One line for each area.
+    coll::CASES,
     mlx5::CASES,
     mlx5_transport::CASES,
     rcache::CASES,
