@@ -33,6 +33,7 @@ pub(crate) struct Worker {
     /// Whether `fd` is in an epoll set of the caller's.
     pub(crate) has_event_fd: bool,
     pub(crate) client_id: u64,
+    pub(crate) am_alignment: usize,
     name: Name,
 }
 
@@ -137,7 +138,8 @@ extern "C" fn ucp_worker_create(
         if thread_mode > UCS_THREAD_MODE_MULTI {
             return Err(Status::INVALID_PARAM.because(format!("{thread_mode} is no thread mode")));
         }
-        let blocks = Blocks::new(params.am_alignment().unwrap_or(1))?;
+        let am_alignment = params.am_alignment().unwrap_or(1);
+        let blocks = Blocks::new(am_alignment)?;
         look_for_gpus();
         let host = context.host.worker()?;
         out.write(Box::new(Worker {
@@ -149,6 +151,7 @@ extern "C" fn ucp_worker_create(
             fd: host.as_raw_fd(),
             has_event_fd: wakeup::join_event_fd(host.as_raw_fd(), params)?,
             client_id: params.client_id().unwrap_or(0),
+            am_alignment,
             name: Name::new(params.name(), || host.address().peer_id().to_string()),
             state: RefCell::new(State::new(host, blocks)),
         }));

@@ -1,6 +1,7 @@
 //! Taking active messages from the engine, and putting them in the form in which a handler gets them.
 //!
-//! Each is copied into a block, since its handler may call the worker, and may keep it.
+//! Each is copied, since its handler may call the worker: into a block, which the handler may keep, or
+//! onto the stack if it is short and has no header.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ffi::c_void;
@@ -23,8 +24,8 @@ pub(super) type OldHandler =
 #[derive(Clone, Copy)]
 pub(super) enum Handler {
     Current(ActiveHandler, *mut c_void),
-    /// Likewise, but it must always be able to keep the data.
-    Keeping(ActiveHandler, *mut c_void),
+    /// Likewise, but its data is never on the stack, where it could not be kept or aligned.
+    OfBlocks(ActiveHandler, *mut c_void),
     /// It knows no header and no rendezvous.
     Old(OldHandler, *mut c_void),
 }
@@ -125,7 +126,7 @@ fn split_header(header: View<'_>) -> Result<(View<'_>, Trailer), Loss> {
 
 impl State {
     /// Takes the engine's next message if it has no header, fits in `room`, and is for a handler that
-    /// need not keep it. Gives that handler, its argument and the length.
+    /// needs no block. Gives that handler, its argument and the length.
     #[inline(always)]
     pub(super) fn next_bare(
         &mut self,

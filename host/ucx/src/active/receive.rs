@@ -20,6 +20,9 @@ use crate::worker::{Turn, Worker};
 /// what fits in one element of its ring, which is more.
 const STACK_BYTES: usize = 32;
 
+#[repr(align(16))]
+struct Room([MaybeUninit<u8>; STACK_BYTES]);
+
 #[cold]
 fn cannot_keep() {
     log::error!("a handler cannot keep data that comes without `UCP_AM_RECV_ATTR_FLAG_DATA`");
@@ -34,8 +37,6 @@ impl Turn {
     /// A shortcut to [`take_active`](Self::take_active) for a short message, which goes on the stack.
     #[inline(always)]
     pub(crate) fn take_bare_active(&self) -> bool {
-        #[repr(align(16))]
-        struct Room([MaybeUninit<u8>; STACK_BYTES]);
         let mut room = Room([MaybeUninit::uninit(); STACK_BYTES]);
         let bare = self.with(
             #[inline(always)]
@@ -84,7 +85,7 @@ impl Turn {
             (block.start().as_ptr(), block.len.get(), block.claim.get().is_some());
         block.is_in_handler.set(true);
         let status = match self.with(|state| state.inbox.handler(id)) {
-            Some(Handler::Current(handler, argument) | Handler::Keeping(handler, argument)) => {
+            Some(Handler::Current(handler, argument) | Handler::OfBlocks(handler, argument)) => {
                 let kind = match is_claimed || trailer.has(UCP_AM_SEND_FLAG_RNDV) {
                     true => UCP_AM_RECV_ATTR_FLAG_RNDV,
                     false => UCP_AM_RECV_ATTR_FLAG_DATA,
@@ -140,7 +141,8 @@ extern "C" fn ucp_worker_set_am_recv_handler(
         let (id, handler) = param.id().zip(param.cb()).ok_or_else(missing)?;
         let id = id.try_into().map_err(|_| bad_id(id))?;
         let keeps = param.flags().is_some_and(|flags| flags & UCP_AM_FLAG_PERSISTENT_DATA != 0);
-        let form = if keeps { Handler::Keeping } else { Handler::Current };
+        let needs_blocks = keeps || worker.am_alignment > align_of::<Room>();
+        let form = if needs_blocks { Handler::OfBlocks } else { Handler::Current };
         let handler = handler.map(|it| form(it, param.arg().unwrap_or_default()));
         worker.turn().with(|state| state.inbox.set_handler(id, handler));
         Ok(())

@@ -195,8 +195,9 @@ CASE(a_message_without_a_handler_is_dropped, 0) {
 }
 
 CASE(data_has_the_alignment_that_the_worker_asked_for, UNCONNECTED) {
+    enum { ALIGNMENT = 128 };
     ucp_worker_h first = worker;
-    worker = make_worker((ucp_worker_params_t){.field_mask = UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, .am_alignment = 128});
+    worker = make_worker((ucp_worker_params_t){.field_mask = UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT, .am_alignment = ALIGNMENT});
     ucp_worker_attr_t own = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
     char address[4096], *out = pattern(LONGEST, rank);
     OK(ucp_worker_query(worker, &own));
@@ -208,8 +209,18 @@ CASE(data_has_the_alignment_that_the_worker_asked_for, UNCONNECTED) {
     for (int i = 1; i < (int)COUNT(lengths); i++) {
         OK(finish(send_flagged(ep, i, out, lengths[i], UCP_AM_SEND_FLAG_EAGER)));
         UNTIL(last.count == i);
-        EQUAL((uintptr_t)last.data % 128, 0);
+        EQUAL((uintptr_t)last.data % ALIGNMENT, 0);
         meet();
+    }
+    /* UCX aligns only what may be kept, though its header promises more. */
+    if (!is_bellwire()) return;
+    set_handler(worker, ID, note, &(ucs_status_t){UCS_OK}, 0);
+    for (int i = 0; i < 20; i++) {
+        last.count = 0;
+        meet();
+        OK(finish(send_flagged(ep, 0, out, 8, 0)));
+        UNTIL(last.count);
+        EQUAL((uintptr_t)last.data % ALIGNMENT, 0);
     }
 }
 

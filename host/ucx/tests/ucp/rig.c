@@ -59,6 +59,15 @@ ucp_request_param_t with_type(ucp_request_param_t param, ucp_datatype_t type) {
 
 void ignore_completion(void *request, ucs_status_t status) {}
 
+bool is_bellwire(void) {
+    char text[4096] = {0};
+    FILE *file = fmemopen(text, sizeof text - 1, "w");
+    CHECK(file);
+    ucp_context_print_info(context, file);
+    fclose(file);
+    return strstr(text, "on Bellwire");
+}
+
 void progress(void) {
     if (!worker || !ucp_worker_progress(worker)) sched_yield();
 }

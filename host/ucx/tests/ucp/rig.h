@@ -66,6 +66,8 @@ ucp_request_param_t with_flags(ucp_request_param_t param, uint32_t flags);
 ucp_request_param_t with_type(ucp_request_param_t param, ucp_datatype_t type);
 void ignore_completion(void *request, ucs_status_t status);
 
+bool is_bellwire(void);
+
 void progress(void);
 #define UNTIL(condition) while (!(condition)) progress()
 /* Waits for whatever an operation returned, and frees it. */
