@@ -27,6 +27,11 @@ pub fn engine_ref(worker: &Worker) -> &proto::Worker<impl Platform + use<>> {
     &worker.engine
 }
 
+/// Whether the worker has sent itself something that only a poll will find.
+pub fn has_own_frames(worker: &Worker) -> bool {
+    !worker.engine.transport().is_loopback_quiet()
+}
+
 /// A region as the engine takes it. An operation that is left running needs a [`hold`].
 ///
 /// # Safety

@@ -152,6 +152,7 @@ impl Turn {
                 || state.inbox.has_backlog()
                 || state.armed_by.is_some();
         });
+        self.review_shortcuts();
         events
     }
 

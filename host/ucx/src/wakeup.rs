@@ -4,6 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::os::fd::RawFd;
 
+use bellwire::raw;
+
 use crate::abi::*;
 use crate::lock::this_thread;
 use crate::state::State;
@@ -34,6 +36,15 @@ impl State {
         }
         if self.armed_by.is_some() {
             arm_again(self);
+        }
+    }
+
+    /// Stands for [`stay_armed`](Self::stay_armed) after an operation that has ended in its call. Only
+    /// what that has sent to this worker is left to do, and arming again costs a system call.
+    #[inline(always)]
+    pub(crate) fn heed_own_frames(&mut self) {
+        if self.armed_by.is_some() && raw::has_own_frames(&self.host) {
+            self.stay_armed();
         }
     }
 
@@ -73,7 +84,10 @@ extern "C" fn ucp_worker_get_efd(worker: &Worker, fd: Out<c_int>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_arm(worker: &'static Worker) -> Status {
-    if worker.turn().with(State::arm) { Status::OK } else { Status::BUSY }
+    let turn = worker.turn();
+    let is_armed = turn.with(State::arm);
+    turn.review_shortcuts();
+    if is_armed { Status::OK } else { Status::BUSY }
 }
 
 #[unsafe(no_mangle)]

@@ -1,6 +1,6 @@
 //! Workers, and how a call gets at one.
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, RawFd};
@@ -23,6 +23,8 @@ use crate::{address, wakeup};
 /// A `ucp_worker_h` leads to one. Its public fields never change, so any thread may read them.
 pub(crate) struct Worker {
     thread_mode: u32,
+    /// Whether it needs no lock and is not armed. It never changes in one that needs a lock.
+    has_shortcuts: Cell<bool>,
     lock: Lock,
     /// Dropped before the requests, into which its engine points.
     state: RefCell<State>,
@@ -73,11 +75,11 @@ impl Worker {
         (!self.is_shared()).then(|| ManuallyDrop::new(Turn(self)))
     }
 
-    /// The state and the pool, for a shortcut that runs no callback. A worker that needs a lock has
-    /// none, so a call that starts with this needs no stack frame for one.
+    /// The state and the pool, for a shortcut that runs no callback. A worker that needs a lock or is
+    /// armed has none, so a call that starts with this needs no stack frame for either.
     #[inline(always)]
     pub(crate) fn shortcut(&self) -> Option<(RefMut<'_, State>, &Pool)> {
-        (!self.is_shared()).then_some(())?;
+        self.has_shortcuts.get().then_some(())?;
         Some((self.state.try_borrow_mut().ok()?, &self.requests))
     }
 }
@@ -91,6 +93,13 @@ impl Turn {
             panic!("a worker was called from `pack` or `unpack`, or by two threads at once");
         }
         act(&mut self.0.state.try_borrow_mut().unwrap_or_else(|_| refuse()))
+    }
+
+    /// Follows whatever may have armed the worker, or disarmed it.
+    pub(crate) fn review_shortcuts(&self) {
+        if !self.is_shared() {
+            self.has_shortcuts.set(self.with(|state| state.armed_by.is_none()));
+        }
     }
 
     #[inline(always)]
@@ -144,6 +153,7 @@ extern "C" fn ucp_worker_create(
         let host = context.host.worker()?;
         out.write(Box::new(Worker {
             thread_mode,
+            has_shortcuts: Cell::new(thread_mode != UCS_THREAD_MODE_MULTI),
             lock: Lock::default(),
             requests: Pool::new(context.client_area),
             address: host.address().clone(),

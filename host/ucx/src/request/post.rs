@@ -19,7 +19,7 @@ impl Worker {
     ) -> Option<Handle> {
         let bytes = data.contiguous()?;
         let (mut state, pool) = self.shortcut()?;
-        (state.armed_by.is_none() && (pool.has_free() || options.has_memory())).then_some(())?;
+        (pool.has_free() || options.has_memory()).then_some(())?;
         // SAFETY: the data is lent until the receive has ended.
         let id = state.engine().try_recv_watched(filter, unsafe { RecvBuffer::from_raw(bytes) })?;
         let options = options.read();

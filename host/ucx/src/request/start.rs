@@ -62,7 +62,10 @@ impl State {
     ) -> Option<Ending> {
         let id = match start(self).map(Into::into) {
             Ok(Begun::Running(id)) => id,
-            Ok(Begun::Ended(ending)) => return Some(ending),
+            Ok(Begun::Ended(ending)) => {
+                self.heed_own_frames();
+                return Some(ending);
+            }
             Ok(Begun::Deferred(id)) => {
                 self.track(id, request);
                 return None;
@@ -73,8 +76,9 @@ impl State {
             self.hurry(id);
         }
         let completion = self.engine().take(id);
-        if completion.is_none() {
-            self.track(id, request);
+        match completion {
+            None => self.track(id, request),
+            Some(_) => self.heed_own_frames(),
         }
         completion.map(Ending::from)
     }

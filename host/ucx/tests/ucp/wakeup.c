@@ -77,6 +77,45 @@ CASE(a_signal_is_kept_until_it_is_seen, WAKEUP | UNCONNECTED) {
     sleep_in_library();
 }
 
+static ucs_status_t count_up(void *count, const void *header, size_t header_length, void *data, size_t length,
+                             const ucp_am_recv_param_t *param) {
+    ++*(int *)count;
+    return UCS_OK;
+}
+
+/* UCX delivers such a message within the send. A library that does not must ring. */
+static void send_to_self_while_armed(void) {
+    ucp_worker_attr_t own = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
+    OK(ucp_worker_query(worker, &own));
+    ep = make_ep(worker, (ucp_ep_params_t){.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = own.address});
+    ucp_worker_release_address(worker, own.address);
+    struct outcome got;
+    OK(ucp_worker_set_am_recv_handler(worker, &(ucp_am_handler_param_t){
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .cb = count_up, .arg = &got.calls}));
+    enum { TAG, STREAM, ACTIVE, KINDS };
+    for (int turn = 0; turn < 2 * KINDS; turn++) {
+        int kind = turn % KINDS;
+        char byte;
+        ucp_request_param_t param = kind == TAG ? on_tag(&got) : on_bytes(&got);
+        void *receiving = kind == TAG      ? ucp_tag_recv_nbx(worker, &byte, 1, 0, 0, &param)
+                          : kind == STREAM ? ucp_stream_recv_nbx(ep, &byte, 1, &(size_t){0}, &param)
+                                           : NULL;
+        settle();
+        void *sending = kind == TAG      ? ucp_tag_send_nbx(ep, "x", 1, 0, &plain)
+                        : kind == STREAM ? ucp_stream_send_nbx(ep, "x", 1, &plain)
+                                         : ucp_am_send_nbx(ep, 0, NULL, 0, "x", 1, &plain);
+        CHECK(got.calls || is_readable(-1));
+        UNTIL(got.calls);
+        OK(finish(sending));
+        OK(finish(receiving));
+    }
+}
+
+CASE(a_message_to_an_armed_worker_from_itself_is_not_slept_on, WAKEUP | UNCONNECTED) { send_to_self_while_armed(); }
+
+CASE(nor_is_it_by_a_worker_for_many_threads, WAKEUP | THREADS | UNCONNECTED) { send_to_self_while_armed(); }
+
 static atomic_bool has_signalled;
 
 static void *use_and_signal(void *argument) {
