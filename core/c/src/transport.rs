@@ -139,6 +139,10 @@ unsafe impl Transport for Backend {
         either!(self, glance())
     }
 
+    fn sees_nothing(&mut self) -> bool {
+        either!(self, sees_nothing())
+    }
+
     fn take_run(&mut self, take: impl FnMut(Header, View<'_>) -> bool) {
         either!(self, take_run(take));
     }
