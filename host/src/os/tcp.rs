@@ -29,6 +29,12 @@ fn plain(address: net::SocketAddrAny) -> io::Result<SocketAddr> {
     Ok(if ip.is_ipv4() { (ip, address.port()).into() } else { address })
 }
 
+/// The seconds before and between probes, and how many go unanswered in `timeout`, rounded up.
+fn keepalive(timeout: Duration) -> (u64, u32) {
+    let interval_s = (timeout.as_secs() / 4).max(1);
+    (interval_s, timeout.as_millis().div_ceil(1000 * u128::from(interval_s)).max(2) as u32 - 1)
+}
+
 #[derive(Debug)]
 pub(crate) struct Acceptor(PrivateFd);
 
@@ -150,10 +156,10 @@ impl Stream {
             let _ = sockopt::set_tcp_congestion(self, "reno");
             return Ok(());
         }
-        let interval_s = (timeout.as_secs() / 4).max(1);
+        let (interval_s, probes) = keepalive(timeout);
         sockopt::set_tcp_keepidle(self, Duration::from_secs(interval_s))?;
         sockopt::set_tcp_keepintvl(self, Duration::from_secs(interval_s))?;
-        sockopt::set_tcp_keepcnt(self, (timeout.as_secs() / interval_s).max(2) as u32 - 1)?;
+        sockopt::set_tcp_keepcnt(self, probes)?;
         self.set_option(TCP_RTO_MAX_MS, (interval_s.min(120) * 1000) as libc::c_int);
         Ok(sockopt::set_socket_keepalive(self, true)?)
     }
@@ -293,5 +299,19 @@ impl Stream {
 impl AsFd for Stream {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_idle_connection_ends_after_the_timeout_and_at_most_a_quarter_more() {
+        for timeout_s in 2..=3600 {
+            let (interval_s, probes) = keepalive(Duration::from_secs(timeout_s));
+            let end_s = interval_s * u64::from(probes + 1);
+            assert!((timeout_s..=timeout_s + timeout_s / 4).contains(&end_s), "{timeout_s}");
+        }
     }
 }
