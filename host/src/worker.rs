@@ -165,6 +165,7 @@ impl Worker {
             self.step();
         }
         self.engine.close(peer);
+        self.release_mappings_of(peer);
     }
 
     /// The oldest endpoint that has ended without our closing it, and why. Each is reported once,
@@ -230,6 +231,7 @@ impl Worker {
             self.failures.pop_front();
         }
         self.failures.push_back((peer, cause));
+        self.release_mappings_of(peer);
     }
 }
 

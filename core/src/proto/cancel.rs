@@ -156,7 +156,6 @@ impl<P: Platform> Worker<P> {
             && let Some(endpoint) = self.endpoints.find(request.peer)
         {
             endpoint.requests = endpoint.requests.wrapping_sub(1);
-            endpoint.has_given_up = true;
         }
         let result = request.result;
         self.report(index, result);

@@ -43,14 +43,17 @@ impl<P: Platform> Worker<P> {
     /// Ends a request that is on no queue, and whose buffer nobody else can touch any more.
     pub(super) fn end(&mut self, index: u32, result: Result<(), Error>) {
         let Some(request) = self.requests.at(index) else { return };
-        if mem::replace(&mut request.state, State::Idle).is_bound()
-            && !request.flags.contains(Flags::GIVEN_UP)
-            && let Some(endpoint) = self.endpoints.find(request.peer)
-        {
-            endpoint.requests = endpoint.requests.wrapping_sub(1);
-        }
         self.messages.pools.put(request.staged.take());
-        match request.phase {
+        let &mut Request { peer, phase, flags, .. } = request;
+        if mem::replace(&mut request.state, State::Idle).is_bound() {
+            self.requests.bound.remove(peer.index(), index);
+            if !flags.contains(Flags::GIVEN_UP)
+                && let Some(endpoint) = self.endpoints.find(peer)
+            {
+                endpoint.requests = endpoint.requests.wrapping_sub(1);
+            }
+        }
+        match phase {
             Phase::Running => self.report(index, result),
             Phase::Closed => _ = self.requests.recycle(index),
             Phase::Succeeded | Phase::Failed => {}

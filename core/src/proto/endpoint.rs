@@ -41,8 +41,6 @@ pub(super) struct Endpoint {
     /// go and end at once.
     pub(super) is_clear: bool,
     pub(super) holds_frames: bool,
-    /// Whether any request was ever given up while it was bound here.
-    pub(super) has_given_up: bool,
     /// Whether a grant found the link full.
     pub(super) owes_credit: bool,
     /// Whether the transport needs exposed buffers until it releases the link.
@@ -78,7 +76,6 @@ impl Default for Endpoint {
             state: State::Vacant,
             is_clear: false,
             holds_frames: false,
-            has_given_up: false,
             owes_credit: false,
             holds_exposed: false,
             cause: Error::StaleHandle,

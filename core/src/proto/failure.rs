@@ -1,10 +1,9 @@
 //! The one path by which an endpoint ends, whether it is closed, broken or dead.
 
 use super::endpoint::{self, Assembly};
-use super::message::Shelf;
 use super::outgoing::Queue;
 use super::request::{Flags, State};
-use super::{EndpointId, Platform, Progress, Worker};
+use super::{Channel, EndpointId, Platform, Progress, Worker};
 use crate::Error;
 use crate::list::List;
 use crate::trace::Event;
@@ -58,49 +57,53 @@ impl<P: Platform> Worker<P> {
             return false;
         };
         (endpoint.state, endpoint.cause) = (endpoint::State::Ending, cause);
-        (endpoint.is_clear, endpoint.assembly, endpoint.held) =
-            (false, Assembly::None, List::EMPTY);
+        (endpoint.is_clear, endpoint.held) = (false, List::EMPTY);
         endpoint.holds_exposed = !self.transport.close(link);
-        let (peer, held) = (endpoint.id, endpoint.ledger.held_messages);
+        let (peer, assembly) = (endpoint.id, core::mem::take(&mut endpoint.assembly));
         self.observer.note(&self.clock, Event::Closed { link, cause: Some(cause) });
         self.credits.timers.cancel(link);
         self.end_traffic(link, cause);
         for queue in Queue::ALL {
             self.arbiter.purge(queue.of(link)).for_each(drop);
         }
-        self.abort_requests(link);
-        // What needs the peer in order to be whole never will be.
-        for index in 0..if held == 0 { 0 } else { self.messages.table.len() as u32 } {
-            if self.messages.table.at(index).is_some_and(|message| {
-                matches!(message.shelf, Shelf::Unexpected(_) | Shelf::Actives)
-                    && message.envelope.peer == peer
-                    && !message.is_whole()
-            }) {
-                self.unshelve(index);
-                self.free_message(index);
+        self.abort_bound(link);
+        for channel in Channel::ALL {
+            while let Some(index) =
+                self.mailboxes.of(channel).posted.find_for(&mut self.requests.table, peer)
+            {
+                self.abort(index, cause);
             }
+        }
+        // What needs the peer in order to be whole never will be.
+        if let Assembly::Message(index) = assembly {
+            self.drop_shelved(index, peer);
+        }
+        let mut place = self.messages.offered.first(link);
+        while let Some(index) = self.messages.offered.next(&mut place) {
+            self.drop_shelved(index, peer);
         }
         true
     }
 
-    /// Ends every request of an ended endpoint whose buffer the transport has done with.
-    fn abort_requests(&mut self, link: Link) {
+    fn drop_shelved(&mut self, index: u32, peer: EndpointId) {
+        if self.messages.table.at(index).is_some_and(|message| message.is_shelved_from(peer)) {
+            self.unshelve(index);
+            self.free_message(index);
+        }
+    }
+
+    /// Ends every request that is bound to an ended endpoint, if the transport has done with its buffer.
+    fn abort_bound(&mut self, link: Link) {
         let Some(endpoint) = self.endpoints.at(link) else { return };
         let (peer, cause, holds_exposed) = (endpoint.id, endpoint.cause, endpoint.holds_exposed);
-        let mut posted = self.mailboxes.0.iter_mut().map(|mailbox| &mut mailbox.posted);
-        if endpoint.requests == 0
-            && !endpoint.has_given_up
-            && !posted.any(|posted| posted.any_by_peer(&mut self.requests.table))
-        {
-            return;
-        }
-        for index in 0..self.requests.table.len() as u32 {
+        let mut place = self.requests.bound.first(link);
+        while let Some(index) = self.requests.bound.next(&mut place) {
             let Some(request) = self.requests.at(index).filter(|request| request.peer == peer)
             else {
                 continue;
             };
             match request.state {
-                State::Idle | State::Getting | State::Accessing => {}
+                State::Getting | State::Accessing => {}
                 _ if holds_exposed && request.flags.contains(Flags::EXPOSED) => {}
                 _ => self.abort(index, cause),
             }
@@ -141,7 +144,7 @@ impl<P: Platform> Worker<P> {
         let Some(endpoint) = self.endpoints.at(link) else { return };
         endpoint.state = endpoint::State::Vacant;
         if core::mem::take(&mut endpoint.holds_exposed) {
-            self.abort_requests(link);
+            self.abort_bound(link);
         }
     }
 }

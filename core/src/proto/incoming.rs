@@ -60,7 +60,7 @@ impl<P: Platform> Worker<P> {
             }
             Frame::More => self.on_more(link, payload)?,
             Frame::Cut => self.on_cut(link)?,
-            Frame::Retract { channel, send } => self.on_retract(peer, channel, send),
+            Frame::Retract { send } => self.on_retract(peer, send),
             Frame::Ready { len, send } => self.on_ready(peer, send, len, payload)?,
             Frame::Data { offset, recv } => self.on_data(peer, recv, offset, payload)?,
             Frame::Stop { cause, recv } => self.on_stop(peer, recv, Err(cause))?,

@@ -4,6 +4,7 @@ use core::mem;
 
 use super::credit::cost_bytes;
 use super::matching::INDEXES;
+use super::roster::Roster;
 use super::wire::{MAX_EAGER_BYTES, Offer};
 use super::{Channel, EndpointId, Envelope, MessageId};
 use crate::View;
@@ -155,6 +156,11 @@ impl Message {
         payload.wrapping_add(self.header_len as usize)
     }
 
+    /// Whether it is from `peer`, and nobody has claimed it.
+    pub(super) fn is_shelved_from(&self, peer: EndpointId) -> bool {
+        matches!(self.shelf, Shelf::Unexpected(_) | Shelf::Actives) && self.envelope.peer == peer
+    }
+
     /// Whether it can be received without its sender.
     pub(super) fn is_whole(&self) -> bool {
         !self.is_offered && self.filled as usize == self.stored_len()
@@ -198,6 +204,8 @@ impl Message {
 pub(super) struct Messages<S: ChunkSource> {
     pub(super) table: Array<Message, S>,
     pub(super) pools: Pools<S>,
+    /// Those whose payload waits at its sender.
+    pub(super) offered: Roster<S>,
     free: u32,
     generation: u32,
     pub(super) count: usize,
@@ -207,8 +215,9 @@ pub(super) struct Messages<S: ChunkSource> {
 
 impl<S: ChunkSource> Messages<S> {
     pub(super) fn new(source: S, seed: u32) -> Self {
+        let offered = Roster::new(&source);
         let (table, pools) = (Array::new(source.clone()), Pools::new(source));
-        Self { table, pools, free: NIL, generation: seed, count: 0, total_bytes: 0 }
+        Self { table, pools, offered, free: NIL, generation: seed, count: 0, total_bytes: 0 }
     }
 
     #[inline(always)]
@@ -228,11 +237,16 @@ impl<S: ChunkSource> Messages<S> {
         if self.free == NIL {
             self.grow()?;
         }
+        let (link, index) = (envelope.peer.index(), self.free);
         let (stored_len, inline_len) = match offer {
-            Some(_) => (header_len, 0),
+            Some(_) => {
+                self.offered.reserve((link as usize).saturating_add(1), self.table.len())?;
+                (header_len, 0)
+            }
             None => (header_len.wrapping_add(envelope.len), INLINE_BYTES),
         };
         let bytes = (stored_len > inline_len).then(|| self.pools.get(stored_len)).transpose()?;
+        offer.inspect(|_| self.offered.push(link, index));
         let (index, message) = self.enter(shelf, envelope, stored_len).ok_or(OutOfMemory)?;
         (message.bytes, message.header_len) = (bytes, header_len as u32);
         if let Some(offer) = offer {
@@ -290,7 +304,14 @@ impl<S: ChunkSource> Messages<S> {
         Ok(())
     }
 
-    /// Frees a message that is on no queue. Returns its sender and what it stored.
+    /// Takes a message off the list of the offered, if it is there.
+    pub(super) fn forget_offer(&mut self, index: u32) {
+        if let Some(message) = self.table.at(index).filter(|message| message.is_offered) {
+            self.offered.remove(message.envelope.peer.index(), index);
+        }
+    }
+
+    /// Frees a message that is on no list. Returns its sender and what it stored.
     #[inline(always)]
     pub(super) fn close(&mut self, index: u32) -> Option<(EndpointId, usize)> {
         let message = self.table.at_mut(index)?;

@@ -57,6 +57,7 @@ mod outgoing;
 mod remote;
 mod rendezvous;
 mod request;
+mod roster;
 mod shelves;
 mod shortcuts;
 mod stream;

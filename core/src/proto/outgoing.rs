@@ -214,6 +214,7 @@ impl<P: Platform> Worker<P> {
     /// Makes a request one of those that end with the endpoint.
     pub(super) fn bind(&mut self, link: Link, index: u32, state: State) -> Option<&mut Endpoint> {
         self.requests.at(index)?.state = state;
+        self.requests.bound.push(link, index);
         let endpoint = self.endpoints.at(link)?;
         endpoint.requests = endpoint.requests.wrapping_add(1);
         Some(endpoint)

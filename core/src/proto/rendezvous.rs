@@ -15,7 +15,7 @@
 use super::outgoing::{Queue, send_words};
 use super::request::{Flags, Phase, Request, State};
 use super::wire::{Frame, Offer, words};
-use super::{Channel, EndpointId, Platform, RequestId, Worker};
+use super::{EndpointId, Platform, RequestId, Worker};
 use crate::arbiter::Verdict;
 use crate::transport::{GetError, Link, Transport};
 use crate::{Error, View, Violation};
@@ -81,8 +81,7 @@ impl<P: Platform> Worker<P> {
                 State::Filling
             }
             State::Retracting => {
-                let frame = Frame::Retract { channel: request.channel, send: id };
-                send_words(transport, link, frame, [])?;
+                send_words(transport, link, Frame::Retract { send: id }, [])?;
                 State::Offered
             }
             _ => {
@@ -189,17 +188,14 @@ impl<P: Platform> Worker<P> {
         Ok(())
     }
 
-    pub(super) fn on_retract(&mut self, peer: EndpointId, channel: Channel, send: RequestId) {
-        let oldest = [self.mailboxes.of(channel).unexpected.oldest(), self.actives.queue.head()];
-        for mut index in oldest {
-            while let Some(message) = self.messages.table.at(index) {
-                if message.envelope.peer == peer
-                    && message.offer().is_some_and(|it| it.send() == send)
-                {
-                    self.unshelve(index);
-                    return self.drop_message(index, Err(Error::Withdrawn));
-                }
-                index = message.node.next();
+    pub(super) fn on_retract(&mut self, peer: EndpointId, send: RequestId) {
+        let mut place = self.messages.offered.first(peer.index());
+        while let Some(index) = self.messages.offered.next(&mut place) {
+            if self.messages.table.at(index).is_some_and(|message| {
+                message.is_shelved_from(peer) && message.offer().is_some_and(|it| it.send() == send)
+            }) {
+                self.unshelve(index);
+                return self.drop_message(index, Err(Error::Withdrawn));
             }
         }
     }

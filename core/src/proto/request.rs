@@ -8,6 +8,7 @@ use core::mem;
 
 use super::buffer::Cursor;
 use super::matching::{Channel, Filter};
+use super::roster::Roster;
 use super::{EndpointId, RequestId};
 use crate::arbiter::Arbiter;
 use crate::array::Array;
@@ -255,6 +256,8 @@ pub(super) struct Requests<S: ChunkSource> {
     /// A stack, so that the entries in use stay in cache.
     free: u32,
     pub(super) completed: List,
+    /// Those whose state [is bound](State::is_bound).
+    pub(super) bound: Roster<S>,
     /// Requests that are running.
     pub(super) pending: u32,
     /// Where the generations of new entries start.
@@ -263,7 +266,8 @@ pub(super) struct Requests<S: ChunkSource> {
 
 impl<S: ChunkSource> Requests<S> {
     pub(super) fn new(source: S, seed: u32) -> Self {
-        Self { table: Array::new(source), free: NIL, completed: List::EMPTY, pending: 0, seed }
+        let (bound, table) = (Roster::new(&source), Array::new(source));
+        Self { table, free: NIL, completed: List::EMPTY, bound, pending: 0, seed }
     }
 
     #[inline(always)]
@@ -316,8 +320,10 @@ impl<S: ChunkSource> Requests<S> {
     #[cold]
     fn grow(&mut self, arbiter: &mut Arbiter<S>) -> Result<(), OutOfMemory> {
         let len = self.table.len();
-        arbiter.reserve(0, len.saturating_add(16))?;
-        self.table.reserve(len.saturating_add(16))?;
+        let doubled = len.saturating_mul(2).max(16);
+        arbiter.reserve(0, doubled)?;
+        self.bound.reserve(0, doubled)?;
+        self.table.reserve(doubled)?;
         self.table.iter_mut().skip(len).for_each(|request| request.generation = self.seed);
         (len..self.table.len()).rev().for_each(|index| _ = self.recycle(index as u32));
         Ok(())

@@ -65,11 +65,13 @@ impl<P: Platform> Worker<P> {
     /// Frees a claimed message, and its credit with it.
     #[inline(never)]
     pub(super) fn free_message(&mut self, index: u32) {
-        self.free_message_inline(index);
+        self.messages.forget_offer(index);
+        self.free_unoffered(index);
     }
 
+    /// The same, for a message that is known not to be an offer.
     #[inline(always)]
-    pub(super) fn free_message_inline(&mut self, index: u32) {
+    pub(super) fn free_unoffered(&mut self, index: u32) {
         if let Some((peer, stored_len)) = self.messages.close(index)
             && let Some(endpoint) = self.endpoints.find(peer)
         {

@@ -388,7 +388,7 @@ impl<P: Platform> Worker<P> {
             // SAFETY: the buffer is lent for writing, and the payload fits.
             unsafe { payload.copy_to_raw(room) };
             unexpected.remove(&mut self.messages.table, index);
-            self.free_message_inline(index);
+            self.free_unoffered(index);
             return Received::Whole(envelope);
         }
         self.recv_found(found, filter, buffer).into()

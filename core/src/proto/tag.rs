@@ -347,11 +347,10 @@ impl<P: Platform> Worker<P> {
         loop {
             let posted = &mut self.mailboxes.of(channel).posted;
             let index = posted.find(&mut self.requests.table, envelope.tag, envelope.peer);
+            posted.remove(&mut self.requests.table, index);
             let request = self.requests.at(index)?;
             request.meet(envelope);
-            let is_probe = request.is_stopped();
-            posted.remove(&mut self.requests.table, index);
-            if !is_probe {
+            if !request.is_stopped() {
                 return Some(index);
             }
             self.end(index, Ok(()));

@@ -79,7 +79,7 @@ pub(super) enum Frame {
     /// An active message that waits at the sender. The payload is an [`Offer`] and then its header.
     ActiveOffer { len: usize, id: u16 },
     /// Asks that an offer be declined, unless it has been matched or claimed.
-    Retract { channel: Channel, send: RequestId },
+    Retract { send: RequestId },
     /// Asks for the first `len` bytes of an offer. The payload is the receiver's request.
     Ready { len: usize, send: RequestId },
     /// Bytes that `Ready` or `Get` asked for.
@@ -133,7 +133,7 @@ impl Frame {
             Self::TagOffer { channel, len, tag } => (on(channel, TAG_OFFER), len, tag),
             Self::Active { header_len, id } => (ACTIVE, header_len, id.into()),
             Self::ActiveOffer { len, id } => (ACTIVE_OFFER, len, id.into()),
-            Self::Retract { channel, send } => (on(channel, RETRACT), 0, send.to_bits()),
+            Self::Retract { send } => (RETRACT, 0, send.to_bits()),
             Self::Ready { len, send } => (READY, len, send.to_bits()),
             Self::Data { offset, recv } => (DATA, offset, recv.to_bits()),
             Self::Stop { cause, recv } => (STOP, code(Err(cause)), recv.to_bits()),
@@ -159,8 +159,8 @@ impl Frame {
         Ok(match first as u8 & 63 {
             TAG => Self::Tag { channel, len: number, tag: word },
             TAG_OFFER => Self::TagOffer { channel, len: number, tag: word },
-            RETRACT => Self::Retract { channel, send: id },
             _ if channel != Channel::USER => return Err(Violation::UnknownFrame),
+            RETRACT => Self::Retract { send: id },
             MORE => Self::More,
             CUT => Self::Cut,
             ACTIVE => Self::Active { header_len: number, id: word as u16 },

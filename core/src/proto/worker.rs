@@ -165,6 +165,7 @@ impl<P: Platform> Worker<P> {
         let reserved =
             reserved.and_then(|()| self.credits.timers.reserve(links)).map_err(Error::from);
         reserved
+            .and_then(|()| Ok(self.requests.bound.reserve(links, 0)?))
             .and_then(|()| Ok(self.observer.reserve(link, self.endpoints.table.at(link))?))
             .and_then(|()| self.endpoints.occupy(link))
             .inspect_err(|_| _ = self.transport.close(link))

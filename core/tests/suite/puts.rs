@@ -157,7 +157,7 @@ pub(crate) fn closing_ends_every_operation<F: Fixture>() {
         assert!(results.iter().all(|it| matches!(it, Ok(()) | Err(Error::Closed))), "{results:?}");
         assert!(results.ends_with(&[Err(Error::Closed); 2]));
         assert_eq!(attempts(&mut rig, &target, 0), [Err(Error::Closed); 5]);
-        assert!(!rig.worker(a.node).holds_mappings());
+        assert!(!rig.worker(a.node).holds_mappings(a.peer));
         if !F::IS_LOOPBACK {
             assert_eq!(rig.failure(b), Error::PeerClosed);
         }

@@ -99,8 +99,8 @@ impl fmt::Debug for Remote {
 #[derive(Debug)]
 pub(crate) struct Initiator {
     allowance_bytes: isize,
-    /// Mappings that queued operations may use, by address.
-    held: HashMap<usize, Arc<Borrowed>>,
+    /// Mappings that queued operations may use, by their owner and their address.
+    held: HashMap<Endpoint, HashMap<usize, Arc<Borrowed>>>,
     service: Option<Arc<Service>>,
 }
 
@@ -178,15 +178,22 @@ impl Worker {
     /// Keeps the mapping of an operation that is left running.
     pub(crate) fn hold(&mut self, remote: &Remote, started: Started) -> Started {
         if let (Ok(Some(_)), Some(mapping)) = (started, &remote.mapping) {
-            let address = mapping.start().addr().get();
-            self.initiator.held.entry(address).or_insert_with(|| Arc::clone(mapping));
+            let held = self.initiator.held.entry(remote.peer()).or_default();
+            held.entry(mapping.start().addr().get()).or_insert_with(|| Arc::clone(mapping));
         }
         started
     }
 
     pub(crate) fn release_mappings(&mut self) {
-        if !self.initiator.held.is_empty() && !self.engine.holds_mappings() {
-            self.initiator.held.clear();
+        if !self.initiator.held.is_empty() {
+            self.initiator.held.retain(|&peer, _| self.engine.holds_mappings(peer));
+        }
+    }
+
+    /// Lets go of an ended endpoint's mappings. They may be all that keeps a dead peer's memory.
+    pub(crate) fn release_mappings_of(&mut self, peer: Endpoint) {
+        if !self.engine.holds_mappings(peer) {
+            self.initiator.held.remove(&peer);
         }
     }
 

@@ -28,6 +28,7 @@ impl Channel {
     /// The one that collectives use.
     pub const COLLECTIVE: Self = Self(Space::Collective);
     pub(super) const STREAM: Self = Self(Space::Stream);
+    pub(super) const ALL: [Self; 3] = [Self::USER, Self::COLLECTIVE, Self::STREAM];
 
     #[inline(always)]
     pub(super) fn number(self) -> u8 {
@@ -49,7 +50,7 @@ pub(super) struct Mailbox<S: ChunkSource> {
 }
 
 #[derive(Debug)]
-pub(super) struct Mailboxes<S: ChunkSource>(pub(super) [Mailbox<S>; 3]);
+pub(super) struct Mailboxes<S: ChunkSource>([Mailbox<S>; Channel::ALL.len()]);
 
 impl<S: ChunkSource> Mailboxes<S> {
     pub(super) fn new(source: &S) -> Self {

@@ -11,6 +11,7 @@ use crate::list::{List, NIL};
 use crate::memory::{ChunkSource, OutOfMemory};
 use crate::proto::EndpointId;
 use crate::proto::request::{Request, State, node};
+use crate::proto::roster::Roster;
 
 /// Class 0 looks at nothing, so it is a plain list that can take any receive. It takes those whose
 /// shape finds no class free.
@@ -28,6 +29,8 @@ struct Class {
 pub(in crate::proto) struct Posted<S: ChunkSource> {
     fresh: List,
     buckets: Array<List, S>,
+    /// The hashed receives that insist on a peer.
+    insisting: Roster<S>,
     shift: u32,
     /// A bit for each class that has receives.
     in_use: u32,
@@ -42,6 +45,7 @@ impl<S: ChunkSource> Posted<S> {
         let classes = [Class::default(); CLASSES];
         Self {
             fresh: List::EMPTY,
+            insisting: Roster::new(&source),
             buckets: Array::new(source),
             shift: 0,
             in_use: 0,
@@ -51,12 +55,24 @@ impl<S: ChunkSource> Posted<S> {
         }
     }
 
-    /// Whether some receive may insist on a peer.
-    pub(in crate::proto) fn any_by_peer(&mut self, requests: &mut [Request]) -> bool {
+    /// A receive that insists on `peer`, if there is one.
+    pub(in crate::proto) fn find_for(
+        &mut self,
+        requests: &mut [Request],
+        peer: EndpointId,
+    ) -> Option<u32> {
         while self.hash_oldest(requests).is_some() {}
-        !self.fresh.is_empty()
-            || self.in_use & 1 != 0
-            || self.classes.iter().any(|class| class.len != 0 && class.shape.peer != 0)
+        let mut index = self.insisting.first(peer.index());
+        if index == NIL {
+            // The list is empty, unless there was no memory to hash it.
+            index = self.fresh.head();
+        }
+        loop {
+            match requests.get(index as usize)? {
+                request if request.peer == peer => return Some(index),
+                request => index = request.node.next(),
+            }
+        }
     }
 
     /// Enters a request whose tag, mask and peer are its filter.
@@ -93,11 +109,19 @@ impl<S: ChunkSource> Posted<S> {
 
     /// Returns `None` if the list is empty, or there is no memory for buckets.
     fn hash_oldest(&mut self, requests: &mut [Request]) -> Option<()> {
+        let index = self.fresh.head();
+        let peer = requests.get(index as usize)?.peer;
         // There is a bucket for every request that there could be.
-        if !self.fresh.is_empty() && self.buckets.len() < requests.len() {
+        if self.buckets.len() < requests.len() {
             self.grow(requests).ok()?;
         }
-        let index = self.fresh.pop(requests, node)?;
+        if peer != EndpointId::NONE {
+            self.insisting
+                .reserve((peer.index() as usize).saturating_add(1), requests.len())
+                .ok()?;
+            self.insisting.push(peer.index(), index);
+        }
+        self.fresh.pop(requests, node);
         self.insert(requests, index)
     }
 
@@ -156,14 +180,17 @@ impl<S: ChunkSource> Posted<S> {
         })
     }
 
+    /// Takes out a receive whose tag, mask and peer are still its filter.
     pub(in crate::proto) fn remove(&mut self, requests: &mut [Request], index: u32) {
-        let Some(&Request { class: number, detail: bucket, .. }) = requests.get(index as usize)
+        let Some(&Request { class: number, detail: bucket, peer, .. }) =
+            requests.get(index as usize)
         else {
             return;
         };
         if number == FRESH {
             return self.fresh.remove(requests, index, node);
         }
+        self.insisting.remove(peer.index(), index);
         if let Some(bucket) = self.buckets.at_mut(bucket) {
             bucket.remove(requests, index, node);
         }

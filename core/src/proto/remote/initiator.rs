@@ -104,10 +104,13 @@ impl<S: ChunkSource> Remotes<S> {
 }
 
 impl<P: Platform> Worker<P> {
-    /// Whether a queued operation may yet use the mapping of a [`Remote`].
-    pub fn holds_mappings(&self) -> bool {
-        let mut jobs = self.requests.table.iter().zip(self.remotes.jobs.iter());
-        jobs.any(|(request, job)| request.state == State::Remote && job.remote.is_mapped)
+    /// Whether a queued operation may yet use the mapping of a [`Remote`] at `peer`.
+    pub fn holds_mappings(&self, peer: EndpointId) -> bool {
+        let mut place = self.requests.bound.first(peer.index());
+        core::iter::from_fn(|| self.requests.bound.next(&mut place)).any(|index| {
+            self.requests.table.at(index).is_some_and(|it| it.state == State::Remote)
+                && self.remotes.jobs.at(index).is_some_and(|job| job.remote.is_mapped)
+        })
     }
 
     /// Makes a request of a job that has been checked, and takes it as far as it will go.

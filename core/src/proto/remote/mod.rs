@@ -117,7 +117,7 @@ impl Remote {
     ///
     /// The word, and the key's length of bytes with the key's rights, are valid on every thread and
     /// never borrowed. They stay so while this value or a copy is used, and after that until the
-    /// worker [holds no mapping](Worker::holds_mappings).
+    /// worker [holds no mapping](Worker::holds_mappings) of its peer.
     #[must_use]
     pub unsafe fn mapped(self, start: NonNull<u8>, is_open: NonNull<AtomicU32>) -> Self {
         let Self { key, .. } = self;
