@@ -60,6 +60,15 @@ pub(crate) fn on_each_transport(test: fn(&mut Scene)) {
 
 /// Runs a test under the watchdog, with only this transport and the loopback.
 pub(crate) fn on(transport: TransportKind, test: impl FnOnce(&mut Scene) + Send + 'static) {
+    on_within(transport, WATCHDOG, test);
+}
+
+/// The same, for a test that may take `patience`.
+pub(crate) fn on_within(
+    transport: TransportKind,
+    patience: Duration,
+    test: impl FnOnce(&mut Scene) + Send + 'static,
+) {
     let settings = Settings::default().transports([TransportKind::Loopback, transport]);
     let settings = settings.net_devices(["lo"]);
     let children = Children::default();
@@ -81,8 +90,8 @@ pub(crate) fn on(transport: TransportKind, test: impl FnOnce(&mut Scene) + Send 
         && has_ended.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout)
     {
         problem = children.failure();
-        if start.elapsed() > WATCHDOG {
-            problem = Some(format!("the test has not ended after {WATCHDOG:?}"));
+        if start.elapsed() > patience {
+            problem = Some(format!("the test has not ended after {patience:?}"));
         }
     }
     let problem = problem.or_else(|| children.failure());
@@ -151,6 +160,11 @@ impl Scene {
             Some(turn) => self.hosts[turn].run(|| Peer::start(self, role)),
             None => Peer::start(self, role),
         }
+    }
+
+    /// Frees the record of peers that have ended, for a test that watches its own memory.
+    pub(crate) fn forget_ended_peers(&self) {
+        self.children.forget_ended();
     }
 
     /// Plays `role` to its end in a process that no other test shares.

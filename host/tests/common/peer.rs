@@ -208,6 +208,11 @@ impl Children {
         failed.map(|status| format!("a peer ended with {status}"))
     }
 
+    pub(super) fn forget_ended(&self) {
+        assert_eq!(self.failure(), None);
+        self.0.lock().unwrap().retain(|process| process.status().is_none());
+    }
+
     pub(super) fn kill(&self) {
         self.0.lock().unwrap().iter().for_each(Process::kill);
     }

@@ -26,6 +26,7 @@ mod regions_owner;
 mod remote;
 mod remote_atomics;
 mod sleep;
+mod soak;
 mod tagged;
 mod tcp;
 mod verbs;
