@@ -14,6 +14,19 @@ RINGS = {
     "ArrayQueue": ["mpsc_lat/8", "mpsc_rate/8", "mpsc_contended/8"],
 }
 
+# Each case of `scale`, with its lesser number of items.
+SCALES = {
+    "shm/peers": 256,
+    "tcp/peers": 256,
+    "shm/posted": 4096,
+    "shm/unexpected": 4096,
+    "shm/regions": 4096,
+    "shm/message_mib": 16,
+    "tcp/message_mib": 16,
+}
+# Tables double and outgrow caches, which may cost this much. A pass over all items for each would give 0.1.
+IN_PROPORTION = 0.5
+
 
 def side(plan: Plan, program: Path, name: str, case: str) -> Side:
     return partial(figure_of, [program, name, case, str(plan.seconds)])
@@ -37,6 +50,18 @@ def rings(plan: Plan) -> None:
             unit, limit = ("ns", HAND_OVER) if "_lat" in case else ("Mmsg/s", "limit/ring_rate/8")
             sides = {"ring": side(plan, program, "bellwire", case), rival: side(plan, program, rival, case)}
             plan.add(case, unit, sides, [Aim("ring", rival, [rival], NOT_BEHIND)], limit)
+
+
+def scale(plan: Plan) -> None:
+    """time and memory for each item, with ten times as many"""
+    program = plan.tools.program("scale")
+    for case, few in SCALES.items():
+        for figure, unit in (("time", "ns"), ("memory", "bytes")):
+            sides: dict[str, Side] = {
+                f"{items:,}": partial(figure_of, [program, case, str(items), figure]) for items in (10 * few, few)
+            }
+            more, fewer = sides
+            plan.add(f"{case}/{figure}/{few}", unit, sides, [Aim(more, fewer, [fewer], IN_PROPORTION)])
 
 
 def counts(plan: Plan) -> None:

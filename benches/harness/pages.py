@@ -146,7 +146,8 @@ def runs_made(results: Results) -> Rows:
     rows = [["part", "runs of each side", "with the CPUs near", "date", "commit", "machine"]]
     for name, part in results.items():
         if part.cases:
-            each, near = f"{part.rounds} of {part.seconds:g} s", f"{share_placed(part, 'near'):.0%}"
+            each = f"{part.rounds} of {part.seconds:g} s" if part.seconds else str(part.rounds)
+            near = f"{share_placed(part, 'near'):.0%}"
             rows.append([f"`{name}`", each, near, part.date, part.commit, part.machine])
     return rows
 
