@@ -61,18 +61,19 @@ impl<T, S: ChunkSource> Array<T, S> {
             return Ok(());
         }
         let layout = Self::layout(len).ok_or(OutOfMemory)?;
-        if Some(layout) != Self::layout(self.len) {
-            let (entries, old_len) = (self.source.allocate(layout)?.cast::<T>(), self.len);
-            // SAFETY: the new chunk is longer than the old one and apart from it. The old entries are
-            // released below without being dropped, so they move.
-            unsafe { entries.copy_from_nonoverlapping(self.entries, old_len) };
-            self.release_chunk();
-            self.entries = entries;
-            self.len = old_len;
-        }
+        let is_moving = Some(layout) != Self::layout(self.len);
+        let entries = if is_moving { self.source.allocate(layout)?.cast() } else { self.entries };
+        // The defaults come first: one that panics must not leave a length that misnames the chunk.
         for index in self.len..len {
             // SAFETY: the chunk has room for `len` entries.
-            unsafe { self.entries.add(index).write(T::default()) };
+            unsafe { entries.add(index).write(T::default()) };
+        }
+        if is_moving {
+            // SAFETY: the new chunk is longer than the old one and apart from it. The old entries are
+            // released below without being dropped, so they move.
+            unsafe { entries.copy_from_nonoverlapping(self.entries, self.len) };
+            self.release_chunk();
+            self.entries = entries;
         }
         self.len = len;
         Ok(())

@@ -2,9 +2,10 @@
 
 mod common;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -310,6 +311,32 @@ fn dropping_the_cache_deregisters_even_leased_regions() {
     assert_eq!(live.borrow().len(), 3);
     drop(cache);
     assert_eq!((live.borrow().len(), heap.live_chunks()), (0, 0));
+}
+
+#[test]
+fn a_key_whose_default_panics_leaves_the_cache_whole() {
+    thread_local!(static HAS_DEFAULT: Cell<bool> = const { Cell::new(true) });
+
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    struct Key(usize);
+
+    impl Default for Key {
+        fn default() -> Self {
+            assert!(HAS_DEFAULT.get());
+            Self(0)
+        }
+    }
+
+    let changes = Invalidations::new();
+    let mut cache =
+        Cache::new(NoRegistrar::new(), Heap::new(), &changes, Config::default()).unwrap();
+    cache.preload(PAGE, PAGE, READ, Key(1)).unwrap();
+    HAS_DEFAULT.set(false);
+    let grow = AssertUnwindSafe(|| cache.preload(2 * PAGE, PAGE, READ, Key(2)));
+    assert!(panic::catch_unwind(grow).is_err());
+    assert_eq!(cache.acquire(PAGE, 1, READ).unwrap().key(), Key(1));
+    // The heap checks that each chunk comes back with the layout that it went out with.
+    drop(cache);
 }
 
 #[test]
