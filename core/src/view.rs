@@ -108,8 +108,8 @@ impl<'a> View<'a> {
         }
     }
 
-    /// Copies every byte where others may be watching. A single word moves in one load and one
-    /// store, so it is neither torn nor written again after its reader has changed it.
+    /// Copies every byte where others may be watching. A single word is never written twice, which
+    /// could undo its reader's change, and is not torn on a side where it is aligned.
     ///
     /// # Safety
     ///
@@ -128,15 +128,32 @@ impl<'a> View<'a> {
         }
     }
 
+    /// # Safety
+    ///
+    /// Both sides have an integer `T`, at any alignment.
     #[inline(always)]
     unsafe fn copy_word<T>(self, out: *mut u8) {
-        // SAFETY: the caller has a `T` on both sides, and `Packed` is unaligned.
+        // For most other CPUs the compiler moves a word that may be unaligned a byte at a time.
+        let needs_alignment = !cfg!(target_arch = "x86_64");
+        let (from, to) = (self.start.cast::<T>(), out.cast::<T>());
+        // SAFETY: the caller's promise, and `Packed` is unaligned.
         unsafe {
-            out.cast::<Packed<T>>().write_volatile(self.start.cast::<Packed<T>>().read_volatile())
+            let word = match needs_alignment && from.is_aligned() {
+                true => from.read_volatile(),
+                false => from.cast::<Packed<T>>().read_volatile().0,
+            };
+            match needs_alignment && to.is_aligned() {
+                true => to.write_volatile(word),
+                false => to.cast::<Packed<T>>().write_volatile(Packed(word)),
+            }
         }
     }
 
     /// Copies the first and the last `N` bytes, which is all of them if there are `N` to `2 * N`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy_to_raw`](Self::copy_to_raw), and there are at least `N`.
     #[inline(always)]
     unsafe fn copy_ends<const N: usize>(self, out: *mut u8) {
         for offset in [0, self.len.wrapping_sub(N)] {
