@@ -75,7 +75,8 @@ libfuzzer_sys::fuzz_target!(|input: (bool, Vec<Step>)| {
         let (memory, invalidations) = (&raw mut memory[index][..], &raw const invalidations[index]);
         // SAFETY: as above, and each is taken once.
         let (memory, invalidations) = unsafe { (&mut *memory, &*invalidations) };
-        Loader::new(nic, Dma::from_static(memory, 0), invalidations, setup)
+        // SAFETY: nothing asks it to register memory.
+        unsafe { Loader::new(nic, Dma::from_static(memory, 0), invalidations, setup) }
     };
     let mut sides = [0, 1, 2].map(|index| Side {
         transport: Mlx5::new(loader(index), Heap::new(), config).unwrap(),

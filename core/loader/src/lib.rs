@@ -15,7 +15,8 @@
 //!
 //! let nic = FABRIC.add_nic(NicConfig::new(Address::Lid(1)))?;
 //! let memory = Dma::from_static(vec![0; Setup::new().memory_bytes()].leak(), 0);
-//! let loader = Loader::new(nic, memory, &UNMAPPED, Setup::new());
+//! // SAFETY: nothing here makes a request for registered memory.
+//! let loader = unsafe { Loader::new(nic, memory, &UNMAPPED, Setup::new()) };
 //! let mut transport = Mlx5::new(loader, &ARENA, Config::new(1))?;
 //!
 //! let itself = transport.connect(&transport.address())?;
@@ -78,8 +79,13 @@ fn refused(why: Refused) -> ControlError {
 impl Loader {
     /// A loader that makes its rings and frame buffers in `memory`, which should have
     /// [`Setup::memory_bytes`]. The NIC has done with that when the loader is dropped.
+    ///
+    /// # Safety
+    ///
+    /// If it [registers](Setup::registers) memory, it does so for any address, and the model pins no
+    /// pages. So no request uses such a key for memory that has been freed, or is borrowed.
     #[must_use]
-    pub fn new(
+    pub unsafe fn new(
         nic: Nic<'static>,
         memory: Dma,
         invalidations: &'static Invalidations,
@@ -229,8 +235,8 @@ impl Registrar for Loader {
         if !self.setup.registers {
             return Err(Refusal::Invalid(ControlError::Refused));
         }
-        // SAFETY: the model touches only the bytes that a request names. Naming them takes an `Sge`
-        // or a queue, and whoever makes one answers for the memory.
+        // SAFETY: the model touches only the bytes that a request names, for which the caller of
+        // `new` answers.
         match unsafe { self.make_key(range.start as u64, range.len(), access) }.map_err(refused) {
             Ok(key) => Ok(Keys { local: key, remote: key }),
             Err(why @ ControlError::Exhausted) => Err(Refusal::Full(why)),

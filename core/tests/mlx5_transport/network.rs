@@ -89,7 +89,9 @@ impl<const IS_DC: bool, const IS_HARSH: bool, const IS_ATOMIC: bool>
         let invalidations = keep(&mut self.owned, Invalidations::new());
         // SAFETY: a fixture outlasts its transports, and does not look at either again.
         let (memory, invalidations) = unsafe { (memory.as_mut(), invalidations.as_ref()) };
-        Loader::new(self.nics[nic], Dma::from_static(memory, 0), invalidations, self.plan.setup)
+        let memory = Dma::from_static(memory, 0);
+        // SAFETY: the tests name only buffers that they have lent and still hold.
+        unsafe { Loader::new(self.nics[nic], memory, invalidations, self.plan.setup) }
     }
 
     pub(crate) fn open(&mut self, loader: Loader) -> (Transport, Vec<u8>) {

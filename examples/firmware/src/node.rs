@@ -83,7 +83,8 @@ impl Memory {
         // SAFETY: the memory is static, and no reference to a message is live while it is lent.
         let key = unsafe { nic.register(KeyConfig::new(start as u64, len, rights)) }.unwrap();
         let dma = Dma::from_static(self.dma.take(), 0);
-        let loader = Loader::new(nic, dma, &self.invalidations, QUEUES);
+        // SAFETY: it registers no memory.
+        let loader = unsafe { Loader::new(nic, dma, &self.invalidations, QUEUES) };
 
         let mut settings = mlx5::Config::new(WIRE_VERSION);
         (settings.buffer_bytes, settings.window, settings.initiators) = (QUEUES.buffer_bytes, 8, 2);

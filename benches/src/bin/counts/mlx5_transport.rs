@@ -123,8 +123,9 @@ impl Pair {
             let (mut nic, mut setup) = (NicConfig::new(Address::Lid(lid)), Setup::new());
             (nic.doorbells, setup.dc) = (Doorbells::Polled, dc);
             let memory = Dma::from_static(vec![0; setup.memory_bytes()].leak(), 0);
-            let loader =
-                Loader::new(FABRIC.add_nic(nic).unwrap(), memory, Box::leak(Box::default()), setup);
+            let nic = FABRIC.add_nic(nic).unwrap();
+            // SAFETY: only the workers make requests, for buffers that are lent to them.
+            let loader = unsafe { Loader::new(nic, memory, Box::leak(Box::default()), setup) };
             let transport = Mlx5::new(Host(loader), &ARENA, Config::new(proto::WIRE_VERSION));
             Worker::<Host>::new(&ARENA, Still, transport.unwrap(), proto::Config::default())
         });

@@ -73,7 +73,8 @@ extern "C" fn loader_open(lid: Lid, dc: bool) -> Port {
     let mut setup = SETUP;
     setup.dc = dc;
     let memory = Dma::from_static(MEMORY[nic.index()].take(), 0);
-    let loader = LOADERS[nic.index()].init(Loader::new(nic, memory, &UNUSED, setup));
+    // SAFETY: the test program registers only static memory, to which Rust has no reference.
+    let loader = LOADERS[nic.index()].init(unsafe { Loader::new(nic, memory, &UNUSED, setup) });
     let port = loader.open().unwrap();
     Port {
         loader,
