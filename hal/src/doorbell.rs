@@ -137,7 +137,8 @@ impl BlueFlame {
     /// # Safety
     ///
     /// The register stays mapped while the handle is in use, unless every board that it is used
-    /// with rings through a call. If it has halves, nothing else uses it.
+    /// with rings through a call. If it has halves, nothing else uses it. The caller answers for
+    /// what the NIC does with the WQEs that are announced through it.
     pub unsafe fn new(address: u64, half_bytes: u32) -> Result<Self, BadMemory> {
         if !matches!(half_bytes, 0 | 64 | 128 | 256 | 512 | 1024) {
             return Err(BadMemory::Size);

@@ -34,6 +34,7 @@ impl<'a> Region<'a> {
     ///
     /// `start` is a multiple of 64. The bytes were zero before any party used them, and for as long
     /// as the region or a ring on it is used, they stay mapped and no Rust reference points at them.
+    /// Every region on them, in any process, keeps the rule of [`alias`](Self::alias).
     pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
         Self { start: Place::new(start, len), len, borrow: PhantomData }
     }

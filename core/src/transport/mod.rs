@@ -87,6 +87,7 @@ pub enum AccessError {
 
 /// What [`Transport::glance`] sees.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Glance<'a> {
     /// The next event is this frame, which is hereby reported.
     Frame(Link, Header, View<'a>),
@@ -131,11 +132,14 @@ pub enum Event<'a> {
 ///
 /// # Safety
 ///
-/// The payload of an [`Event::Frame`] stays readable, even if the transport is moved, until the next
-/// `glance`, `poll`, `tick` or `arm`, or the drop. A `get` or an `access` touches only its buffer, and
-/// is reported once, with its own token, when nothing can touch that any more. An exposed buffer is
-/// only read, and not after it is withdrawn, unless [`close`](Self::close) says so or the reading can
-/// do no harm.
+/// - The payload of an [`Event::Frame`] or a [`Glance::Frame`] stays readable, even if the transport
+///   is moved, until the next `glance`, `take_run`, `poll`, `tick` or `arm`, or the drop.
+/// - A `get` or an `access` touches only its buffer, and is reported once, with its own token, when
+///   nothing can touch that any more. If it is reported as a success, it has filled what it reads into.
+/// - An exposed buffer is only read, and not after it is withdrawn or revoked, unless
+///   [`close`](Self::close) says so or the reading can do no harm.
+/// - No buffer of a link is touched after its [`Event::Released`], and none at all after
+///   [`Event::Lost`].
 pub unsafe trait Transport {
     /// What names a peer.
     type Address: ?Sized;
