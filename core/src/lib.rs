@@ -17,9 +17,11 @@
 //! | [`region`] | memory that peers may reach, and its keys |
 //! | [`trace`] | a fixed ring of typed events, and its dump |
 //! | [`datatype`] | messages that do not lie in one piece |
+//! | [`tray`] | hands values to one owner from any thread or interrupt |
 //! | [`memory`] | where all of these get their memory |
 //!
-//! Each module uses only those below it, can be used without those above, and opens with an example.
+//! Each module uses only those below it, and can be used without those above. Plain data is whatever
+//! has the traits of `zerocopy` 0.8.
 
 #![no_std]
 #![cfg_attr(

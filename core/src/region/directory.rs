@@ -10,12 +10,11 @@ use core::ptr::{self, NonNull};
 use spin::Mutex;
 
 use super::atomic::load;
-use super::{Atomic, RegionKey, Rights, Ticket, Word, check_range};
+use super::{Atomic, DeviceKey, RegionKey, Rights, Ticket, Word, check_range};
 use crate::list::NIL;
 use crate::memory::{ChunkSource, OutOfMemory};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicPtr, AtomicU32, UnsafeCell, spin_loop};
-use crate::transport::Key;
 use crate::{Error, View};
 
 /// Each segment has twice the slots of the one before.
@@ -297,7 +296,7 @@ impl Region {
     /// Puts in the key what a transport needs to reach the memory through a device with which it is
     /// registered. If the device `runs_atomics`, no CPU may. Do this before the key is given out,
     /// and deregister the memory before the region is dropped.
-    pub fn set_device(&mut self, device: Key, runs_atomics: bool) {
+    pub fn set_device(&mut self, device: DeviceKey, runs_atomics: bool) {
         self.key.set_device(device, runs_atomics);
     }
 

@@ -5,7 +5,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{Atomic, check_range};
 use crate::Error;
-use crate::transport::Key;
 
 const MAGIC: [u8; 3] = *b"BWK";
 const VERSION: u8 = 1;
@@ -13,6 +12,9 @@ const HOST_MEMORY: u8 = 0;
 const HAS_DEVICE: u8 = 1;
 const DEVICE_ATOMICS: u8 = 2;
 const OWNER_ATOMICS: u8 = 4;
+
+/// What a transport needs to reach a region through a device. Only that transport reads it.
+pub type DeviceKey = [u64; 2];
 
 bitflags::bitflags! {
     /// What peers may do to a region.
@@ -85,7 +87,7 @@ pub struct RegionKey {
     len: usize,
     rights: Rights,
     paths: u8,
-    device: Key,
+    device: DeviceKey,
 }
 
 impl RegionKey {
@@ -161,7 +163,7 @@ impl RegionKey {
         self.rights
     }
 
-    pub(super) fn set_device(&mut self, device: Key, runs_atomics: bool) {
+    pub(super) fn set_device(&mut self, device: DeviceKey, runs_atomics: bool) {
         self.device = device;
         self.paths = HAS_DEVICE | if runs_atomics { DEVICE_ATOMICS } else { 0 };
     }
@@ -170,7 +172,7 @@ impl RegionKey {
         self.paths = (self.paths & !DEVICE_ATOMICS) | OWNER_ATOMICS;
     }
 
-    pub(crate) fn device(&self) -> Option<Key> {
+    pub(crate) fn device(&self) -> Option<DeviceKey> {
         (self.paths & HAS_DEVICE != 0).then_some(self.device)
     }
 

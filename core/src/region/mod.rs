@@ -29,7 +29,7 @@ mod key;
 pub use atomic::{Atomic, AtomicOp, Word};
 pub use directory::{Directory, MAX_REGIONS, Region};
 pub(crate) use key::Ticket;
-pub use key::{KeyError, RegionKey, Rights};
+pub use key::{DeviceKey, KeyError, RegionKey, Rights};
 
 use crate::Error;
 

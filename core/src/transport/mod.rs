@@ -12,7 +12,7 @@ use core::ptr::NonNull;
 
 pub use loopback::Loopback;
 
-use crate::region::Atomic;
+use crate::region::{Atomic, DeviceKey};
 pub use crate::ring::Header;
 pub use crate::view::Gather;
 use crate::{Error, View};
@@ -271,7 +271,7 @@ pub unsafe trait Transport {
     unsafe fn access(
         &mut self,
         link: Link,
-        key: Key,
+        key: DeviceKey,
         address: u64,
         access: Access,
         token: u32,

@@ -6,6 +6,7 @@ use bellwire_hal::Board;
 
 use crate::mlx5::{self, Descriptor, Path, Region};
 use crate::rcache::{self, Invalidations, Registrar};
+use crate::region::DeviceKey;
 
 /// The Q_Key of every port's datagram queue pair.
 pub const QKEY: u32 = 0x0b31_1b1e;
@@ -24,7 +25,7 @@ impl Keys {
     /// registered under these keys with the region's rights. If the NIC knows it by other addresses,
     /// set the second word to what must be added to the CPU's.
     #[must_use]
-    pub const fn to_device_key(self) -> crate::transport::Key {
+    pub const fn to_device_key(self) -> DeviceKey {
         [self.remote as u64, 0]
     }
 }

@@ -43,6 +43,7 @@ use super::{AccessError, Event, Full, Gather, GetError, Glance, Header, Key, Lin
 use crate::memory::ChunkSource;
 use crate::mlx5::{CompletionQueue, Failure, QueueKind, Region, Remote, SharedReceiveQueue, Wake};
 use crate::rcache::{Access, Cache};
+use crate::region::DeviceKey;
 use crate::{Error, Fault, View};
 
 /// The transport over one port. Dropping it closes every link, and waits for as long as its control
@@ -261,7 +262,7 @@ unsafe impl<C: Control, S: ChunkSource> Transport for Mlx5<C, S> {
     unsafe fn access(
         &mut self,
         link: Link,
-        [rkey, shift]: Key,
+        [rkey, shift]: DeviceKey,
         address: u64,
         access: super::Access,
         token: u32,
