@@ -25,11 +25,13 @@
 mod atomic;
 mod directory;
 mod key;
+mod owner;
 
 pub use atomic::{Atomic, AtomicOp, Word};
-pub use directory::{Directory, MAX_REGIONS, Region};
+pub use directory::{Directory, MAX_REGIONS};
 pub(crate) use key::Ticket;
 pub use key::{DeviceKey, KeyError, RegionKey, Rights};
+pub use owner::Region;
 
 use crate::Error;
 

@@ -4,7 +4,7 @@ use core::ffi::c_void;
 use core::mem::{self, MaybeUninit};
 use core::ptr;
 
-use bellwire_core::mlx5::{Completion, CompletionQueue, Failure, Operation, Syndrome, Wake};
+use bellwire_core::mlx5::{Completion, CompletionQueue, Failure, Operation, Wake};
 
 use super::{bw_board, bw_queue_options, if_built_in, queue_bytes, read_options};
 use crate::argument::{known, report};
@@ -110,26 +110,6 @@ fn flag(is_set: bool, flag: u32) -> u32 {
     if is_set { flag } else { 0 }
 }
 
-fn code(syndrome: Syndrome) -> u32 {
-    match syndrome {
-        Syndrome::LocalLength => 0x01,
-        Syndrome::LocalOperation => 0x02,
-        Syndrome::LocalProtection => 0x04,
-        Syndrome::Flushed => BW_SYNDROME_FLUSHED,
-        Syndrome::WindowBind => 0x06,
-        Syndrome::BadResponse => 0x10,
-        Syndrome::LocalAccess => 0x11,
-        Syndrome::RemoteInvalidRequest => 0x12,
-        Syndrome::RemoteAccess => 0x13,
-        Syndrome::RemoteOperation => 0x14,
-        Syndrome::RetriesExceeded => 0x15,
-        Syndrome::ReceiverNotReady => 0x16,
-        Syndrome::RemoteAborted => 0x22,
-        Syndrome::Unknown(code) => code.into(),
-        _ => BW_SYNDROME_MALFORMED,
-    }
-}
-
 /// The storage that a completion queue needs, apart from its ring.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn bw_cq_bytes(
@@ -183,7 +163,10 @@ pub unsafe extern "C" fn bw_cq_poll(cq: *mut bw_cq, cqe: *mut bw_cqe) -> bw_stat
             flag(completion.is_send(), BW_CQE_SEND) | flag(completion.is_receive(), BW_CQE_RECEIVE);
         (out.status, out.syndrome, out.vendor_code) = match out.describe_success(&completion) {
             Ok(()) => (BW_OK as i32, 0, 0),
-            Err(it) => (BW_ERR_QUEUE_FAILED as i32, code(it.syndrome), it.vendor_code.into()),
+            Err(Failure { syndrome, vendor_code, .. }) => {
+                let syndrome = syndrome.code().map_or(BW_SYNDROME_MALFORMED, u32::from);
+                (BW_ERR_QUEUE_FAILED as i32, syndrome, vendor_code.into())
+            }
         };
         // SAFETY: a completion points into the ring and not at the queue, and `bw_cq::queue` forgets
         // it before anything can use the ring again.

@@ -4,7 +4,8 @@ use core::ops::Range;
 
 use bellwire_hal::{Board, Dma};
 
-use super::handover::{Command, Handover, MAILBOX_BYTES, Mailbox, Reply, verb};
+use super::handover::Handover;
+use super::mailbox::{Command, MAILBOX_BYTES, Mailbox, Reply, verb};
 use super::{Config, Control, ControlError, Keys, Location, Mlx5, PeerQueue, Port, SetupError};
 use crate::memory::ChunkSource;
 use crate::mlx5::{Descriptor, Path, Region};

@@ -21,6 +21,7 @@ mod index;
 mod lanes;
 mod links;
 mod loans;
+mod mailbox;
 mod progress;
 mod server;
 mod wire;
@@ -30,8 +31,9 @@ use core::ptr::NonNull;
 
 pub use config::{Config, Stats};
 pub use control::{Control, ControlError, Keys, Location, PeerQueue, Port, QKEY, SetupError};
-pub use handover::{HANDOVER_BYTES, MAILBOX_BYTES};
+pub use handover::HANDOVER_BYTES;
 pub use hosted::Hosted;
+pub use mailbox::MAILBOX_BYTES;
 pub use server::Server;
 pub use wire::{ADDRESS_BYTES, NAME_BYTES, name_in};
 

@@ -2,10 +2,8 @@
 
 use bellwire_hal::{Coherent, Dma};
 
-use super::handover::{
-    Command, Grant, HANDOVER_BYTES, Handover, MAGIC, Mailbox, Place, Reply, VERSION, address_of,
-    verb,
-};
+use super::handover::{Grant, HANDOVER_BYTES, Handover, MAGIC, Place, VERSION, address_of};
+use super::mailbox::{Command, Mailbox, Reply, verb};
 use super::{Control, ControlError, Keys, SetupError};
 
 /// Hands a control plane's port to firmware, and then serves that firmware's calls to it.
