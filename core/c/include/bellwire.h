@@ -868,6 +868,14 @@ typedef struct bw_location {
      * Its global identifier.
      */
     uint8_t gid[16];
+    /**
+     * The most bytes in one of its packets, if it says. Both ends of an RC link must use the same.
+     */
+    uint16_t mtu_bytes;
+    /**
+     * Zero.
+     */
+    uint8_t reserved[6];
 } bw_location;
 
 /**

@@ -158,6 +158,15 @@ static int32_t count_registration(void *loader, size_t at, size_t len, uint32_t 
     return loader_register(loader, at, len, access, key);
 }
 
+static uint16_t mtu_of(uint16_t lid) {
+    return lid % 2 ? 1024 : 4096;
+}
+
+static int32_t check_peer(void *loader, uint32_t qpn, const bw_peer_queue *peer) {
+    CHECK(!peer || peer->location.mtu_bytes == mtu_of(peer->location.lid));
+    return loader_connect_queue(loader, qpn, peer);
+}
+
 static bw_region region(void *loader, void *at, size_t len) {
     bw_region made = {.start = at, .len = len};
     OK(loader_register(loader, (uintptr_t)at, len, BW_ACCESS_LOCAL_WRITE | BW_ACCESS_REMOTE_READ, &made.key));
@@ -171,7 +180,7 @@ static int32_t start_on_nic(const loader_port *port, uint16_t lid, size_t spare_
     const bw_mlx5_options mlx5 = {
         .size = sizeof mlx5,
         .board = &board,
-        .location = {.lid = lid},
+        .location = {.lid = lid, .mtu_bytes = mtu_of(lid)},
         .secret = port->secret,
         .completions = port->completions,
         .receives = port->receives,
@@ -188,7 +197,7 @@ static int32_t start_on_nic(const loader_port *port, uint16_t lid, size_t spare_
         .context = port->loader,
         .create_queue = loader_create_queue,
         .find_path = loader_find_path,
-        .connect_queue = loader_connect_queue,
+        .connect_queue = check_peer,
         .reset_queue = loader_reset_queue,
         .take_events = loader_take_events,
         .register_memory = count_registration,

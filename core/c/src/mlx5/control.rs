@@ -41,6 +41,10 @@ pub struct bw_location {
     pub mac: [u8; 6],
     /// Its global identifier.
     pub gid: [u8; 16],
+    /// The most bytes in one of its packets, if it says. Both ends of an RC link must use the same.
+    pub mtu_bytes: u16,
+    /// Zero.
+    pub reserved: [u8; 6],
 }
 
 /// The other end of an RC queue pair.
@@ -175,8 +179,12 @@ impl bw_mlx5_options {
         // SAFETY: the options give this memory and its key to the worker.
         let buffers =
             unsafe { Region::new(Dma::from_raw(start, len, start.addr().get() as u64), key.lkey) };
+        let bw_location { lid, mac, gid, mtu_bytes, reserved: [0, 0, 0, 0, 0, 0] } = self.location
+        else {
+            return Err(BW_ERR_UNSUPPORTED);
+        };
         let mut location = Location::default();
-        bw_location { lid: location.lid, mac: location.mac, gid: location.gid } = self.location;
+        (location.lid, location.mac, location.gid, location.mtu_bytes) = (lid, mac, gid, mtu_bytes);
         let mut port = Port::new(location, self.secret, queues, buffers);
         port.target = (self.flags & BW_MLX5_DC != 0).then_some(self.dc_target);
         Ok(port)
@@ -220,8 +228,8 @@ impl From<bw_key> for Keys {
 }
 
 impl From<&Location> for bw_location {
-    fn from(&Location { lid, mac, gid, .. }: &Location) -> Self {
-        Self { lid, mac, gid }
+    fn from(&Location { lid, mac, gid, mtu_bytes, .. }: &Location) -> Self {
+        Self { lid, mac, gid, mtu_bytes, reserved: [0; 6] }
     }
 }
 

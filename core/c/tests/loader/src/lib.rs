@@ -48,7 +48,7 @@ type Lid = u16;
 #[repr(C)]
 struct Peer {
     lid: Lid,
-    mac_and_gid: [u8; 22],
+    rest_of_location: [u8; 30],
     qpn: u32,
 }
 
