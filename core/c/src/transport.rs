@@ -44,7 +44,7 @@ macro_rules! either {
 /// The worker's tables for one peer and a few requests, and a pool for the headers that it queues.
 const TABLES_BYTES: usize = 48 << 10;
 /// The loopback's ring and exposures.
-const LOOPBACK_BYTES: usize = 60 << 10;
+const LOOPBACK_BYTES: usize = 66 << 10;
 /// The mlx5 transport's tables: for each send queue, and for each frame buffer.
 const QUEUE_BYTES: usize = 1 << 10;
 const BUFFER_BYTES: usize = 256;

@@ -21,7 +21,7 @@ const STEP_BYTES: usize = 1 << 20;
 /// Buffers that can be exposed at once. Others go in frames.
 const EXPOSURES: usize = 16;
 
-/// A transport with one link, [`Loopback::LINK`], that leads back to its own worker. It takes 56 KiB
+/// A transport with one link, [`Loopback::LINK`], that leads back to its own worker. It takes 65 KiB
 /// from its chunk source on the first `connect`.
 #[derive(Debug)]
 pub struct Loopback<S: ChunkSource> {

@@ -4,7 +4,7 @@
 //! moves the bytes and writes CQEs. Here a queue pair writes to itself:
 //!
 //! ```
-//! use bellwire_hal::Board;
+//! use bellwire_hal::{Board, Uar};
 //! use bellwire_nic_model::*;
 //!
 //! #[repr(align(64))]
@@ -32,7 +32,7 @@
 //! let driver = unsafe { &mut *memory };
 //! driver[..wqe.len()].copy_from_slice(&wqe);
 //! driver[139] = 1;
-//! nic.ring(Nic::UAR + 0x800, doorbell);
+//! nic.ring(Nic::UAR + Uar::BLUEFLAME, doorbell);
 //!
 //! FABRIC.settle();
 //! assert_eq!(FABRIC.take_rejection(), None);
