@@ -51,6 +51,11 @@ use self::memory::Memory;
 pub use self::memory::ModelBoard;
 pub use self::setup::Setup;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/firmware.md")]
+#[doc = include_str!("../../../docs/mlx5.md")]
+struct Manual;
+
 const MOST_WAITS: u32 = 10_000;
 
 /// Makes one transport's queues on a model NIC. Several may share a NIC.
