@@ -33,8 +33,7 @@ pub(super) fn covers(pages: &Range<usize>) -> bool {
 /// A promise that some memory keeps its pages until this is dropped, or [`invalidate`] says otherwise.
 ///
 /// Every cache in the process then keeps registrations of it, whatever kind of memory it is and with
-/// or without the monitor. If the promise is broken, devices go on using the old pages. It does not
-/// hold in a forked child.
+/// or without the monitor. It does not hold in a forked child.
 #[derive(Debug)]
 #[must_use = "the promise ends when it is dropped"]
 pub struct Stable {
@@ -44,7 +43,18 @@ pub struct Stable {
 
 impl Stable {
     /// Vouches for the pages under `len` bytes at `start`.
-    pub fn new(start: usize, len: usize) -> Self {
+    ///
+    /// # Safety
+    ///
+    /// While the value lasts, and for ever if it is forgotten, no worker or device uses those
+    /// addresses after they have got other pages, unless [`invalidate`] has been called for them since.
+    /// Freeing or resizing an allocation may do that. A device would go on writing the old pages, which
+    /// may be another allocation's by then.
+    ///
+    /// ```compile_fail,E0133
+    /// let _ = bellwire::registration::Stable::new(0, usize::MAX);
+    /// ```
+    pub unsafe fn new(start: usize, len: usize) -> Self {
         let in_page = os::page_bytes() - 1;
         let end = start.saturating_add(len).saturating_add(in_page) & !in_page;
         let pages = if len == 0 { 0..0 } else { start & !in_page..end };

@@ -46,11 +46,16 @@ fn alone(role: fn(&mut Scene)) {
     on(TransportKind::Loopback, move |scene| scene.alone(role));
 }
 
+fn vouch(start: usize, len: usize) -> Stable {
+    // SAFETY: no worker is given these addresses, and the device here only reads.
+    unsafe { Stable::new(start, len) }
+}
+
 /// For each change: sends A, makes the change, writes B, and checks what is sent next.
 fn assert_each_change_sends(cache: &mut Cache<Pipes>, is_vouched_for: bool, expected: u8) {
     for (name, change) in CHANGES {
         let start = map(3 * LEN) + LEN;
-        let _stable = is_vouched_for.then(|| Stable::new(start, LEN));
+        let _stable = is_vouched_for.then(|| vouch(start, LEN));
         fill(start, A);
         warm(cache, start, LEN);
         assert_eq!(send(cache, start), A);
@@ -86,7 +91,7 @@ fn without_the_monitor_only_stable_memory_is_cached() {
         assert_eq!((cache.counters().hits, cache.counters().regions), (0, 0));
 
         let start = map(LEN);
-        let [first, second] = [0, 1].map(|_| Stable::new(start + 1, LEN - 2));
+        let [first, second] = [0, 1].map(|_| vouch(start + 1, LEN - 2));
         fill(start, A);
         send(&mut cache, start);
         drop(first);
@@ -128,7 +133,7 @@ fn an_outside_event_reaches_every_cache() {
         drop(cache(scene));
         let mut caches = [cache(scene), cache(scene)];
         let start = map(LEN);
-        let _stable = Stable::new(start, LEN);
+        let _stable = vouch(start, LEN);
         fill(start, A);
         assert_eq!(caches.each_mut().map(|cache| send(cache, start)), [A; 2]);
         map_at(start, LEN);
@@ -271,7 +276,7 @@ fn threads_that_are_given_each_others_addresses_send_their_own_bytes() {
 fn a_forked_child_has_a_monitor_of_its_own() {
     alone(|scene| {
         let (mut inherited, start) = (cache(scene), map(LEN));
-        let stable = Stable::new(start, LEN);
+        let stable = vouch(start, LEN);
         assert_each_change_sends(&mut inherited, false, B);
         // SAFETY: the C library's allocator works after `fork`, and the monitor holds no lock.
         let pid = check(unsafe { libc::fork() });
