@@ -91,7 +91,7 @@ impl Policy {
             error => error,
         })?;
         if is_fall && !self.has_fallen.swap(true, Relaxed) {
-            log::warn!("trying TCP for a peer on this machine, since shared memory fails: {why}");
+            log!(Warn, "trying TCP for a peer on this machine, since shared memory fails: {why}");
         }
         Ok((link, why))
     }
@@ -101,6 +101,6 @@ impl Policy {
 fn warn_of_idle_adapter(why: &str) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     if cfg!(feature = "verbs") && os::has_rdma_device() && !HAS_WARNED.swap(true, Relaxed) {
-        log::warn!("using TCP, since verbs can use no RDMA device that the kernel lists: {why}");
+        log!(Warn, "using TCP, since verbs can use no RDMA device that the kernel lists: {why}");
     }
 }

@@ -40,6 +40,9 @@
 //! | have firmware drive a ConnectX | [`Context::loader`], [`Loader`] |
 //! | tune | [`Settings`] |
 
+#[macro_use]
+mod logging;
+
 mod active;
 mod address;
 mod buffer;

@@ -226,7 +226,7 @@ impl Worker {
     #[cold]
     pub(crate) fn note_failure(&mut self, peer: Endpoint, cause: Cause) {
         let level = if cause == Cause::PeerClosed { log::Level::Debug } else { log::Level::Warn };
-        log::log!(level, "{peer:?} has ended: {cause}");
+        log!(at level, "{peer:?} has ended: {cause}");
         if self.failures.len() == MAX_FAILURES {
             self.failures.pop_front();
         }
@@ -258,15 +258,16 @@ impl Drop for Worker {
         } else {
             self.duties.leak();
             groups.into_iter().for_each(|groups| groups.leak());
-            log::warn!(
+            log!(
+                Warn,
                 "a peer is stopped in the middle of a write, so this worker's buffers are leaked"
             );
         }
     }
 }
 
-/// Held while a peer may use memory that unwinding would free. Only a logger can panic there, and
-/// that aborts the process.
+/// Held while a peer may use memory that unwinding would free. Panics of user code are caught
+/// before they get here, and any other aborts the process.
 pub(crate) struct NoUnwinding;
 
 impl NoUnwinding {

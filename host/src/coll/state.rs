@@ -60,7 +60,7 @@ impl Directory {
 #[cold]
 fn cause_of(error: Error) -> Cause {
     error.cause().unwrap_or_else(|| {
-        log::warn!("a member of a group is out of reach: {error}");
+        log!(Warn, "a member of a group is out of reach: {error}");
         Cause::Refused(if error.is_lack() {
             Refusal::OutOfResources
         } else {

@@ -120,7 +120,7 @@ impl Drop for Job {
             && let Ok(launcher) = self.launcher()
             && let Err(error) = launcher.leave()
         {
-            log::warn!("{error}");
+            log!(Warn, "{error}");
         }
     }
 }

@@ -81,7 +81,7 @@ pub(super) struct Adapter {
 
 /// Logs the cause of a failure, since the transport has no room for it.
 fn refusal(task: &str, error: io::Error) -> ControlError {
-    log::warn!("cannot {task}: {error}");
+    log!(Warn, "cannot {task}: {error}");
     match error.kind() {
         io::ErrorKind::OutOfMemory => ControlError::Exhausted,
         _ => ControlError::Refused,
@@ -214,7 +214,7 @@ impl Adapter {
                 return;
             }
             if start.elapsed() > DRAIN_PATIENCE {
-                return log::warn!("a stopped queue pair on {} may keep a receive", self.port());
+                return log!(Warn, "a stopped queue pair on {} may keep a receive", self.port());
             }
             os::wait_readable(self.port().pd.device.notices(), Some(DRAIN_INTERVAL_NS));
         }
@@ -280,7 +280,7 @@ unsafe impl Control for Adapter {
         }
         // SAFETY: the domain is this device's.
         unsafe { self.driver.path(&port.pd, port.path(to.lid, to.gid)) }.map_err(|error| {
-            log::info!("no path leads from {port} to a peer: {error}");
+            log!(Info, "no path leads from {port} to a peer: {error}");
             ControlError::NoPath
         })
     }
@@ -308,7 +308,7 @@ unsafe impl Control for Adapter {
             self.drain(pair);
         }
         let Err(error) = pair.qp.enter(IBV_QPS_RESET, ibv_qp_attr::default(), &[]) else { return };
-        log::error!("cannot reset a queue pair on {}: {error}", self.port());
+        log!(Error, "cannot reset a queue pair on {}: {error}", self.port());
         // The kernel says this once it has taken the device away.
         let is_gone = matches!(error.raw_os_error(), Some(libc::EIO | libc::ENODEV));
         if !has_stopped && !is_gone {
@@ -326,7 +326,7 @@ unsafe impl Control for Adapter {
         let since = *self.lingering_since.get_or_insert_with(Instant::now);
         let is_late = since.elapsed() > DROP_PATIENCE;
         if is_late {
-            log::warn!("a peer has not confirmed this worker's last sends, which may be lost");
+            log!(Warn, "a peer has not confirmed this worker's last sends, which may be lost");
         }
         !self.has_failed() && !is_late
     }

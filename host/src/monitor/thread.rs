@@ -25,7 +25,7 @@ impl Monitor {
     pub(super) fn get() -> Option<&'static Self> {
         static MONITOR: PerProcess<OnceLock<Option<Arc<Monitor>>>> = PerProcess::new();
         let complain = |error: &io::Error| {
-            log::warn!("ordinary memory is registered for each use, without userfaultfd: {error}");
+            log!(Warn, "ordinary memory is registered for each use, without userfaultfd: {error}");
         };
         MONITOR.get().get_or_init(|| Self::start().inspect_err(complain).ok()).as_deref()
     }

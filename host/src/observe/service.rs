@@ -50,7 +50,7 @@ impl Service {
         *running = service.as_ref().map_or_else(|_| Weak::new(), Arc::downgrade);
         drop(running);
         service
-            .inspect_err(|error| log::info!("`bellwire top` cannot see this process: {error}"))
+            .inspect_err(|error| log!(Info, "`bellwire top` cannot see this process: {error}"))
             .ok()
     }
 

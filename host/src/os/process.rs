@@ -71,7 +71,7 @@ pub(crate) fn register_for_barriers() -> Arc<AtomicBool> {
     if rustix::fs::stat(c"/proc/self/task").is_ok_and(|task| task.st_nlink == 3) {
         register();
     } else if let Err(error) = spawn("bellwire-barrier", register) {
-        log::info!("sends keep their fences, since a thread could not be started: {error}");
+        log!(Info, "sends keep their fences, since a thread could not be started: {error}");
     }
     flag
 }

@@ -110,7 +110,7 @@ impl Drop for Allocation {
         self.set_open(false);
         if self.is_fixed {
             if let Err(error) = self.detach() {
-                log::warn!("a revoked region's pages are still shared with its peers: {error}");
+                log!(Warn, "a revoked region's pages are still shared with its peers: {error}");
             }
             std::mem::forget(self.data.take());
         }

@@ -131,7 +131,7 @@ impl Worker {
         let mapping =
             self.initiator.service.as_ref().zip(voucher).and_then(|(service, voucher)| {
                 let note =
-                    |error: &_| log::info!("{key:?} is not mapped, and needs its owner: {error}");
+                    |error: &_| log!(Info, "{key:?} is not mapped, and needs its owner: {error}");
                 Borrowed::new(service, key, voucher).inspect_err(note).ok().map(Arc::new)
             });
         let mut route = engine::Remote::new(peer, *key.region());

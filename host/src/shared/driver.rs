@@ -212,7 +212,7 @@ impl SharedWorker {
         if BLOCKED_ON.get() != Arc::as_ptr(&self.0.inner)
             && let Err(error) = self.start_progress_thread()
         {
-            log::warn!("{error}, so a future polls its worker");
+            log!(Warn, "{error}, so a future polls its worker");
             context.waker().wake_by_ref();
         }
         Poll::Pending

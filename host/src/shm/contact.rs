@@ -122,7 +122,7 @@ fn classify(error: io::Error) -> CopyError {
         Some(libc::EFAULT) => CopyError::BadBuffer,
         Some(libc::ESRCH) => CopyError::Gone,
         _ => {
-            log::info!("a peer's memory is out of reach, so large messages take the ring: {error}");
+            log!(Info, "a peer's memory is out of reach, so large messages take the ring: {error}");
             CopyError::Denied
         }
     }

@@ -144,7 +144,8 @@ unsafe impl Os for Port {
         let (news, contact) = self.station(Station::next_report)??;
         if let (News::Up { peer, .. }, Some(contact)) = (&news, contact) {
             if self.may_copy && !contact.has_pid() {
-                log::info!(
+                log!(
+                    Info,
                     "large messages take the ring, since the peer has `shm_cross_memory` off or one \
                      of us cannot rely on the other's PID"
                 );

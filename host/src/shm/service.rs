@@ -184,7 +184,7 @@ impl Thread {
                 self.hear(self.calls, socket);
             }
             Err(error) => {
-                log::warn!("a peer waits to connect: {error}");
+                log!(Warn, "a peer waits to connect: {error}");
                 self.epoll.remove(&self.listener.fd);
                 return false;
             }
@@ -231,7 +231,7 @@ impl Thread {
             _ => Err(Refusal::BadHandshake),
         };
         if let Err(refusal) = result {
-            log::debug!("refused a connection: {refusal}");
+            log!(Debug, "refused a connection: {refusal}");
             // If it cannot be said, nobody is listening.
             let _ = Message::Refuse(refusal).send(&socket);
             socket.hang_up();

@@ -274,7 +274,7 @@ impl Station {
                 {
                     match enclosure.fds.first().map(Mapping::new) {
                         Some(Ok(mapping)) => _ = line.segments.insert(number.into(), mapping),
-                        failure => log::info!("a peer's buffers take the ring: {failure:?}"),
+                        failure => log!(Info, "a peer's buffers take the ring: {failure:?}"),
                     }
                     Ok(())
                 }

@@ -119,12 +119,12 @@ impl Exchange {
             Ok(Some(stream)) => {
                 door.is_starved = false;
                 if let Err(error) = self.challenge(token, context, stream) {
-                    log::debug!("dropped a connection: {error}");
+                    log!(Debug, "dropped a connection: {error}");
                 }
             }
             Err(error) => {
                 if !std::mem::replace(&mut door.is_starved, true) {
-                    log::warn!("a peer waits to connect: {error}");
+                    log!(Warn, "a peer waits to connect: {error}");
                 }
                 // Taking it out of the set cannot fail.
                 let _ = door.acceptor.set_interest(Interest::None);
@@ -164,7 +164,7 @@ impl Exchange {
         let Some(Caller { stream, door, nonce, .. }) = self.callers.remove(&token) else { return };
         let stream = stream.unwatch();
         if let Err(refusal) = heard.and_then(|hello| self.take_call(door, &stream, hello, nonce)) {
-            log::debug!("refused a connection: {refusal}");
+            log!(Debug, "refused a connection: {refusal}");
             self.turn_away(stream, Message::new(Kind::Refuse(refusal), &[]).to_bytes());
         }
     }

@@ -130,7 +130,7 @@ impl Exchange {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
                     dial.note(Refusal::NoListener);
                 }
-                Err(error) => log::debug!("cannot connect to {address}: {error}"),
+                Err(error) => log!(Debug, "cannot connect to {address}: {error}"),
             }
         }
         if let Some(Dial { attempts, refusal, .. }) = self.dial_of(line)
@@ -175,7 +175,7 @@ impl Exchange {
             true => self.take_answer(token, message),
         });
         if let Err(refusal) = result {
-            log::debug!("cannot connect to {address}: {refusal}");
+            log!(Debug, "cannot connect to {address}: {refusal}");
             self.attempts.remove(&token);
             let Some(dial) = self.dial_of(line) else { return };
             dial.attempts.retain(|&other| other != token);

@@ -157,7 +157,7 @@ impl Tcp {
     fn watch(&mut self, link: Link, is_watched: bool) {
         let Some(connection) = open_at(&mut self.slots, link) else { return };
         if let Err(error) = connection.watch(&self.epoll, link, is_watched) {
-            log::warn!("cannot watch a connection: {error}");
+            log!(Warn, "cannot watch a connection: {error}");
             self.fail(link, Cause::OutOfMemory);
         }
     }

@@ -73,7 +73,7 @@ impl Links {
                 continue;
             }
             if start.elapsed() > self.fabric.settings.peer_timeout {
-                log::warn!("a peer has not confirmed this worker's last sends, which may be lost");
+                log!(Warn, "a peer has not confirmed this worker's last sends, which may be lost");
                 return;
             }
             thread::sleep(LINGER_INTERVAL);
@@ -143,7 +143,7 @@ impl Links {
         let lane = self.table.at(link).and_then(|entry| entry.lanes[index].as_ref());
         let was_up = lane.is_some_and(|lane| lane.state == State::Up);
         let level = if was_up { log::Level::Warn } else { log::Level::Info };
-        log::log!(level, "a peer's long messages use one lane: {why}");
+        log!(at level, "a peer's long messages use one lane: {why}");
         self.stop_lane(link, index);
     }
 
@@ -159,7 +159,7 @@ impl Links {
         entry.unsaid.retain(|word| !matches!(word, Word::Moved));
         entry.unsaid.push_back(Word::Decline(why.clone()));
         if entry.has_moved || entry.peer_has_moved {
-            log::info!("a link has failed: {why}");
+            log!(Info, "a link has failed: {why}");
             self.end(link, cause);
         } else if self.fabric.fall(&why) {
             entry.phase = Phase::Falling;

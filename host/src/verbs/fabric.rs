@@ -81,9 +81,9 @@ impl Fabric {
     pub(crate) fn fall(&self, why: &str) -> bool {
         let may_fall = self.may_use_tcp() && self.settings.fallback;
         if !may_fall {
-            log::warn!("cannot reach a peer by RDMA: {why}");
+            log!(Warn, "cannot reach a peer by RDMA: {why}");
         } else if !self.has_fallen.swap(true, Relaxed) {
-            log::warn!("using TCP for a peer that has RDMA, since that fails: {why}");
+            log!(Warn, "using TCP for a peer that has RDMA, since that fails: {why}");
         }
         may_fall
     }
@@ -123,7 +123,7 @@ impl Fabric {
             Err(error) if self.may_use_tcp() && self.settings.fallback => {
                 let is_first = !self.has_failed_to_pin.swap(true, Relaxed);
                 let level = if is_first { log::Level::Warn } else { log::Level::Info };
-                log::log!(level, "a region will be served by its owner's progress: {error}");
+                log!(at level, "a region will be served by its owner's progress: {error}");
                 Ok(None)
             }
             Err(error) => Err(error),
@@ -177,7 +177,7 @@ impl Fabric {
                     // Only mlx5 resets queue pairs, for which it awaits this.
                     IBV_EVENT_QP_LAST_WQE_REACHED if self.settings.mlx5 => {}
                     IBV_EVENT_COMM_EST | IBV_EVENT_QP_LAST_WQE_REACHED => continue,
-                    _ => log::warn!("{} reports: {}", device.name, notice.text),
+                    _ => log!(Warn, "{} reports: {}", device.name, notice.text),
                 }
                 let ports =
                     (0..).zip(&self.ports).filter(|it| Arc::ptr_eq(&it.1.pd.device, device));

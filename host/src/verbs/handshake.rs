@@ -34,7 +34,7 @@ impl Links {
                     return Err(format!("cannot make a queue pair on {port}: {error}"));
                 }
                 Err(error) => {
-                    log::info!("a peer gets no lane on {port}: {error}");
+                    log!(Info, "a peer gets no lane on {port}: {error}");
                     break;
                 }
             };

@@ -138,7 +138,7 @@ impl Rail {
         if let Err(error) = &leased
             && !std::mem::replace(&mut self.has_warned, true)
         {
-            log::warn!("a long message is copied, since its buffer cannot be registered: {error}");
+            log!(Warn, "a long message is copied, since its buffer cannot be registered: {error}");
         }
         leased.ok()
     }

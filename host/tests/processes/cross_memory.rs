@@ -1,6 +1,8 @@
 //! Copies between processes, where the system denies them or cuts them short.
 
-use bellwire::{BulkPath, Cause, Endpoint, TransportKind, Worker};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use bellwire::{BulkPath, Cause, Endpoint, Filter, TransportKind, Worker};
 use rustix::mm::MprotectFlags;
 
 use crate::common::{assert_pattern, cause, failure, on, pattern};
@@ -71,6 +73,39 @@ fn messages_take_the_ring_when_copies_are_denied_after_connecting() {
             assert_eq!(receive(&mut worker, peer), BulkPath::CrossMemory, "we may still read");
         }
         child.finish();
+    });
+}
+
+#[test]
+fn a_logger_that_panics_inside_the_engine_harms_no_operation() {
+    static LINES: AtomicU32 = AtomicU32::new(0);
+    struct Panicker;
+    impl log::Log for Panicker {
+        fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+            true
+        }
+        fn log(&self, _: &log::Record<'_>) {
+            LINES.fetch_add(1, Relaxed);
+            std::panic::resume_unwind(Box::new(()));
+        }
+        fn flush(&self) {}
+    }
+    on(TransportKind::Shm, |scene| {
+        scene.alone(|scene| {
+            let (mut worker, peer, child) = scene.pair(|_, worker, parent| send(worker, parent));
+            worker.probe(1).unwrap();
+            log::set_logger(&Panicker).unwrap();
+            log::set_max_level(log::LevelFilter::Info);
+            // The denial is logged when the engine has the buffer, and no request owns that yet.
+            deny_copies();
+            let receiving = worker.start_recv(1, vec![0u8; LEN]);
+            assert_pattern(1, LEN, &worker.wait(receiving).1);
+            assert_eq!(LINES.load(Relaxed), 1);
+
+            child.kill();
+            assert_eq!(cause(worker.recv_vec(Filter::ANY.sent_by(peer))), Cause::PeerDied);
+            assert_eq!((failure(&mut worker).0, LINES.load(Relaxed)), (peer, 2));
+        });
     });
 }
 

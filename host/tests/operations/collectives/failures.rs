@@ -95,59 +95,6 @@ fn a_member_may_do_its_part_and_exit_before_another_has_begun() {
 }
 
 #[test]
-fn a_loggers_panic_does_not_unwind_past_a_lent_buffer() {
-    struct Panicker;
-    impl log::Log for Panicker {
-        fn enabled(&self, _: &log::Metadata<'_>) -> bool {
-            true
-        }
-        fn log(&self, _: &log::Record<'_>) {
-            std::panic::resume_unwind(Box::new(()));
-        }
-        fn flush(&self) {}
-    }
-    fn first_two(worker: &mut Worker, all: Group, barriers: u32) -> Option<Group> {
-        let group = worker.split(all, (all.rank() < 2).then_some(0), 0).unwrap()?;
-        (0..barriers).for_each(|_| worker.barrier(group).unwrap());
-        Some(group)
-    }
-    extern "C" fn succeed(_: libc::c_int) {
-        // SAFETY: it may be called in a signal handler.
-        unsafe { libc::_exit(0) };
-    }
-    common::on(TransportKind::Shm, |scene| {
-        // A wait then never yields, and so never learns of company that would make it skip its shortcut.
-        scene.set("spin", "0s");
-        // The first call of its kind has a request from the start, and one that repeats has not.
-        for calls in [0, 100] {
-            let (mut worker, group, mut peers) = launch(scene, 2, |scene| {
-                let (mut worker, group) = join(scene);
-                let calls: u32 = scene.parent().hear();
-                let Some(group) = first_two(&mut worker, group, calls) else {
-                    return scene.parent().serve_until(&mut worker, "never");
-                };
-                while worker.progress() {}
-                // SAFETY: the handler only exits.
-                unsafe { libc::signal(libc::SIGABRT, succeed as *const () as libc::sighandler_t) };
-                log::set_logger(&Panicker).unwrap();
-                log::set_max_level(log::LevelFilter::Warn);
-                scene.parent().tell("ready");
-                scene.parent().expect("dead");
-                // So that the news is likely to be there for the call's first polls.
-                std::thread::sleep(std::time::Duration::from_millis(20));
-                panic!("the process outlived the logger's panic: {:?}", worker.barrier(group));
-            });
-            peers.iter().for_each(|peer| peer.tell(calls));
-            first_two(&mut worker, group, calls);
-            peers[0].serve_until(&mut worker, "ready");
-            peers.remove(1).kill();
-            peers[0].tell("dead");
-            peers.remove(0).finish();
-        }
-    });
-}
-
-#[test]
 fn unequal_lengths_and_a_revocation_reach_every_rank() {
     in_group(4, |mut worker, all| {
         let [unequal, revoked] = [(); 2].map(|()| worker.duplicate(all).unwrap());
