@@ -3,11 +3,12 @@
 use bellwire_core::proto::SendBuffer;
 use zerocopy::IntoBytes;
 
-use crate::duties::Caller;
 use crate::request::Started;
 use crate::transports::Host;
 use crate::worker::PROGRESS_BUDGET;
-use crate::{Claimed, Endpoint, Envelope, Kept, Payload, Plain, Request, Result, View, Worker};
+use crate::{
+    Cause, Claimed, Endpoint, Envelope, Kept, Payload, Plain, Request, Result, View, Worker,
+};
 
 /// An active message, borrowed where it arrived. Read it there, [`keep`](Self::keep) it, or
 /// [`claim`](Self::claim) it for a buffer of your choice. To reply, note its
@@ -20,13 +21,13 @@ use crate::{Claimed, Endpoint, Envelope, Kept, Payload, Plain, Request, Result, 
 /// const ANSWER: u16 = 2;
 /// worker.send_active(peer, DOUBLE, b"", &[21u64])?;
 ///
-/// let call = worker.recv_active();
+/// let call = worker.recv_active()?;
 /// assert_eq!(call.id(), DOUBLE);
 /// let (caller, number) = (call.sender(), call.payload().and_then(|bytes| bytes.read::<u64>()));
 /// drop(call);
 /// worker.send_active(caller, ANSWER, b"", &[2 * number.unwrap()])?;
 ///
-/// assert_eq!(worker.recv_active().keep()?.payload(), 42u64.to_ne_bytes());
+/// assert_eq!(worker.recv_active()?.keep()?.payload(), 42u64.to_ne_bytes());
 /// # Ok::<(), bellwire::Error>(())
 /// ```
 #[derive(Debug)]
@@ -156,26 +157,16 @@ impl Worker {
     /// Waits for the next active message from any peer. To notice failures meanwhile, use
     /// [`try_recv_active`](Self::try_recv_active) with [`wait_for_event`](Self::wait_for_event).
     ///
-    /// # Panics
-    ///
-    /// If the worker was inherited through `fork`, since no message can come then.
-    #[inline(always)]
-    pub fn recv_active(&mut self) -> Active<'_> {
-        if !self.engine.has_active() && !self.engine.poll_for_active() {
-            self.wait_for_active();
-        }
-        self.take_active().expect("the worker was inherited through fork")
-    }
-
-    /// A [`recv_active`](Self::recv_active) that can fail, and so can be cut short.
-    ///
     /// # Errors
     ///
     /// If a [deadline](Self::with_deadline) or an [`Interrupter`](crate::Interrupter) ends the call,
     /// or the worker was inherited through `fork`.
-    pub fn next_active(&mut self) -> Result<Active<'_>> {
-        self.block_within(|worker| worker.engine.has_active().then_some(()))?;
-        Ok(self.recv_active())
+    #[inline(always)]
+    pub fn recv_active(&mut self) -> Result<Active<'_>> {
+        if !self.engine.has_active() && !self.engine.poll_for_active() {
+            self.wait_for_active()?;
+        }
+        Ok(self.take_active().expect("a message that has arrived stays until it is taken"))
     }
 
     /// Makes some progress, and returns the next active message if there is one.
@@ -186,13 +177,11 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn wait_for_active(&mut self) {
-        self.block_with::<true, _>(
-            None,
-            Caller::Other,
+    fn wait_for_active(&mut self) -> Result<(), Cause> {
+        self.block_within_with::<true, _>(
             #[inline(always)]
             |worker| worker.engine.has_active().then_some(()),
-        );
+        )
     }
 
     #[inline(always)]

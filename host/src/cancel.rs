@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use bellwire_hal::Clock;
 
-use crate::duties::Limit;
+use crate::duties::{Caller, Limit};
 use crate::orphans::{Doorstep, Orphan};
 use crate::os::Monotonic;
 use crate::{Cause, Handle, Outcome, Request, Result, Worker};
@@ -128,14 +128,30 @@ impl Worker {
     /// Makes progress until `ready` gives a value, or the deadline or an interruption ends the call.
     pub(crate) fn block_within<T>(
         &mut self,
+        ready: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Result<T, Cause> {
+        self.block_within_with::<false, T>(ready)
+    }
+
+    /// [`block_within`](Self::block_within), with its own copy of the receive path if it `IS_HOT`.
+    #[inline(always)]
+    pub(crate) fn block_within_with<const IS_HOT: bool, T>(
+        &mut self,
         mut ready: impl FnMut(&mut Self) -> Option<T>,
     ) -> Result<T, Cause> {
         let left = |limit: Limit| limit.deadline_ns.saturating_sub(Monotonic.now_ns());
         let timeout = self.duties.limit.map(left).map(Duration::from_nanos);
-        let result = self.block_on(timeout, |worker| match ready(worker) {
-            Some(value) => Some(Ok(value)),
-            None => mem::take(&mut worker.duties.is_interrupted).then_some(Err(Cause::Cancelled)),
-        });
+        let result = self.block_with::<IS_HOT, _>(
+            timeout,
+            Caller::Other,
+            #[inline(always)]
+            |worker| match ready(worker) {
+                Some(value) => Some(Ok(value)),
+                None => {
+                    mem::take(&mut worker.duties.is_interrupted).then_some(Err(Cause::Cancelled))
+                }
+            },
+        );
         result.unwrap_or(Err(if timeout.is_some() { Cause::TimedOut } else { Cause::Forked }))
     }
 }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use bellwire_core::transport::Transport;
 
 use crate::choice::Policy;
-use crate::{BulkPath, ByteSize, Endpoint, Result, TransportKind, Worker};
+use crate::{ByteSize, Endpoint, Result, TransportKind, Worker};
 
 /// How messages travel to one peer. `Display` prints it for people.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,12 +22,41 @@ pub struct Explanation {
     pub ports: Vec<String>,
     /// The longest tagged message that is sent before its receive is posted.
     pub eager_bytes: usize,
-    /// How a longer one is moved.
+    /// How the next longer one will be fetched. Over shared memory it is the ring until the handshake
+    /// has ended, and again once the system has denied a copy.
     pub bulk_path: BulkPath,
     /// The size from which that uses all the ports, if there are several.
     pub stripe_bytes: Option<usize>,
     /// Each other transport, and why it is not used.
     pub passed_over: Vec<(TransportKind, String)>,
+}
+
+/// How a long message gets here from a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BulkPath {
+    /// One copy within this worker.
+    Loopback,
+    /// One copy, by `process_vm_readv` here and `process_vm_writev` there.
+    CrossMemory,
+    /// Two copies, through shared memory. The log says why, at the `info` level.
+    Ring,
+    /// Through a socket, from the sender's buffer straight into the receiver's.
+    Socket,
+    /// The receiver's RDMA device reads the sender's buffer, and neither CPU copies it.
+    Rdma,
+}
+
+impl fmt::Display for BulkPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Loopback => "one copy",
+            Self::CrossMemory => "one copy, shared by both sides",
+            Self::Ring => "two copies, through shared memory",
+            Self::Socket => "through the socket, straight into place",
+            Self::Rdma => "read in place by the device",
+        })
+    }
 }
 
 /// A link's way over an RDMA fabric.
@@ -95,13 +124,20 @@ impl Worker {
         let passed_over = others.map(|&kind| (kind, why_not(kind))).collect();
         let Route { ports, stripe_bytes } = route.and_then(Result::ok).unwrap_or_default();
         let (local, remote) = transports.tcp().ok().and_then(|tcp| tcp.ends(link)).unzip();
+        let bulk_path = match (transport, transports.shm()) {
+            (TransportKind::Loopback, _) => BulkPath::Loopback,
+            (TransportKind::Verbs | TransportKind::Mlx5, _) => BulkPath::Rdma,
+            (TransportKind::Tcp, _) => BulkPath::Socket,
+            (_, Some(shm)) if shm.can_get(link) => BulkPath::CrossMemory,
+            _ => BulkPath::Ring,
+        };
         Ok(Explanation {
             transport,
             remote,
             local,
             ports: mlx5.map_or(ports, |mlx5| vec![mlx5.port()]),
             eager_bytes: transports.policy.settings.eager_bytes().min(transports.eager_bytes(link)),
-            bulk_path: self.bulk_path(peer)?,
+            bulk_path,
             stripe_bytes,
             passed_over,
         })

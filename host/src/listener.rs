@@ -3,7 +3,6 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use crate::os::Native;
 use crate::tcp::{Answer, Call, MAX_DATA_BYTES, Porch};
@@ -172,18 +171,10 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// [`Error::Rejected`], or why else the call has failed.
+    /// [`Error::Rejected`], or why else the call has failed. A [deadline](Self::with_deadline) ends
+    /// only the wait.
     pub fn wait_for_answer<'a>(&mut self, call: &'a Outgoing) -> Result<&'a [u8]> {
         self.block_within(|worker| worker.answer_to(call))?
-    }
-
-    /// Like [`wait_for_answer`](Self::wait_for_answer), but gives `None` after `timeout`.
-    pub fn wait_for_answer_within<'a>(
-        &mut self,
-        call: &'a Outgoing,
-        timeout: Option<Duration>,
-    ) -> Option<Result<&'a [u8]>> {
-        self.block_on(timeout, |worker| worker.answer_to(call))
     }
 
     pub(crate) fn answer_to<'a>(&self, call: &'a Outgoing) -> Option<Result<&'a [u8]>> {

@@ -1,81 +1,10 @@
-//! What users can see of transports and workers.
+//! What each transport can do on this machine.
 
-use std::fmt;
 use std::ptr::NonNull;
 
-use crate::{ByteSize, Context, Endpoint, Result, Settings, TransportKind, Worker, os, shm, tcp};
-
-/// What a worker holds and has done.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Endpoints, requests and messages.
-    pub engine: crate::EngineStats,
-    /// Peers that have a ring of their own in this worker's shared memory.
-    pub lanes: u32,
-    /// How often the worker has asked the system for private memory or given some back.
-    pub memory_calls: u64,
-    /// How much of it the worker has.
-    pub memory_bytes: usize,
-}
-
-/// How a long message gets here from a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum BulkPath {
-    /// One copy within this worker.
-    Loopback,
-    /// One copy, by `process_vm_readv` here and `process_vm_writev` there.
-    CrossMemory,
-    /// Two copies, through shared memory. The log says why, at the `info` level.
-    Ring,
-    /// Through a socket, from the sender's buffer straight into the receiver's.
-    Socket,
-    /// The receiver's RDMA device reads the sender's buffer, and neither CPU copies it.
-    Rdma,
-}
-
-impl fmt::Display for BulkPath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Loopback => "one copy",
-            Self::CrossMemory => "one copy, shared by both sides",
-            Self::Ring => "two copies, through shared memory",
-            Self::Socket => "through the socket, straight into place",
-            Self::Rdma => "read in place by the device",
-        })
-    }
-}
-
-impl Worker {
-    /// What the worker holds and has done.
-    pub fn stats(&self) -> Stats {
-        let lanes = self.engine.transport().shm().map_or(0, |shm| shm.lanes_in_use());
-        Stats {
-            engine: self.engine.stats(),
-            lanes,
-            memory_calls: self.pages.calls(),
-            memory_bytes: self.pages.bytes(),
-        }
-    }
-
-    /// How this worker will try to get the next long message from `peer`. Over shared memory it is
-    /// the ring until the handshake has ended, and again once the system has denied a copy.
-    ///
-    /// # Errors
-    ///
-    /// Why the endpoint has ended.
-    pub fn bulk_path(&self, peer: Endpoint) -> Result<BulkPath> {
-        let (link, transports) = (self.link(peer)?, self.engine.transport());
-        Ok(match (transports.kind_of(link), transports.shm()) {
-            (TransportKind::Loopback, _) => BulkPath::Loopback,
-            (TransportKind::Verbs | TransportKind::Mlx5, _) => BulkPath::Rdma,
-            (TransportKind::Tcp, _) => BulkPath::Socket,
-            (_, Some(shm)) if shm.can_get(link) => BulkPath::CrossMemory,
-            _ => BulkPath::Ring,
-        })
-    }
-}
+use crate::{
+    BulkPath, ByteSize, Context, Error, Result, Settings, TransportKind, Worker, os, shm, tcp,
+};
 
 /// What one transport can do on this machine.
 #[derive(Clone, Debug)]
@@ -94,7 +23,10 @@ pub struct TransportInfo {
 pub fn transports(settings: &Settings) -> Vec<TransportInfo> {
     let report = |&kind: &TransportKind| {
         let started = match settings.allows(kind) {
-            true => start(kind, settings).map_err(|error| error.to_string()),
+            true => start(kind, settings).map_err(|error| match error {
+                Error::Unsupported { why, .. } => why,
+                error => error.to_string(),
+            }),
             false => Err("the `transports` setting leaves it out".into()),
         };
         let facts = facts(kind, settings, started.as_ref().ok());

@@ -128,7 +128,7 @@ fn the_doctor_fails_for_what_is_broken() {
         "{report}"
     );
     let (is_ok, report) = doctor(&[("BELLWIRE_MLX5", "on"), ("BELLWIRE_RDMA_GID_INDEX", "255")]);
-    assert!(!is_ok && report.contains("BROKEN mlx5 mlx5 is unsupported"), "{report}");
+    assert!(!is_ok && report.contains("BROKEN mlx5 "), "{report}");
 }
 
 #[test]

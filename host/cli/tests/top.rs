@@ -124,8 +124,8 @@ fn sleeping_workers_of_every_context_give_exact_counts() {
                 let requests: Vec<_> = lens.iter().map(start).collect();
                 requests.into_iter().for_each(|it| _ = receiver.wait(it).0.unwrap());
             }
-            let from = receiver.recv_active().sender();
-            drop(receiver.recv_active());
+            let from = receiver.recv_active().unwrap().sender();
+            drop(receiver.recv_active().unwrap());
             receiver.recv_stream(from, &mut [0u8; 6], bellwire::Fill::All).unwrap();
         });
         let (messages, bytes) = (lens.len() + 3, lens.iter().sum::<usize>() + 14 + (1 << 20));

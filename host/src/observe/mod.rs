@@ -14,6 +14,20 @@ use crate::{Cause, Result, Worker};
 #[doc = include_str!("../../../docs/observing.md")]
 struct Manual;
 
+/// What a worker holds and has done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Endpoints, requests and messages.
+    pub engine: crate::EngineStats,
+    /// Peers that have a ring of their own in this worker's shared memory.
+    pub lanes: u32,
+    /// How often the worker has asked the system for private memory or given some back.
+    pub memory_calls: u64,
+    /// How much of it the worker has.
+    pub memory_bytes: usize,
+}
+
 /// The counters of some workers and of their endpoints, pools and caches, at one moment.
 ///
 /// ```
@@ -42,6 +56,17 @@ impl Counters {
 }
 
 impl Worker {
+    /// What the worker holds and has done.
+    pub fn stats(&self) -> Stats {
+        let lanes = self.engine.transport().shm().map_or(0, |shm| shm.lanes_in_use());
+        Stats {
+            engine: self.engine.stats(),
+            lanes,
+            memory_calls: self.pages.calls(),
+            memory_bytes: self.pages.bytes(),
+        }
+    }
+
     /// Names the worker in its counters and in `bellwire top`.
     pub fn set_name(&mut self, name: &str) {
         if !self.sleeper.is_inherited() {

@@ -66,12 +66,12 @@ fn every_layout_can_receive_every_other_by_every_protocol() {
             let receive = worker.start_recv(1, Owned::new(grid()));
             assert!(worker.wait(receive).1.into_inner().into_inner() == expected);
 
-            let active = worker.recv_active();
+            let active = worker.recv_active().unwrap();
             assert_eq!(active.header().read(), Some(*b"head"));
             let (claimed, mut room) = (active.claim().unwrap(), grid());
             worker.recv_claimed_unpacked(claimed, &mut room).unwrap();
             assert!(room.into_inner() == expected);
-            let claimed = worker.recv_active().claim().unwrap();
+            let claimed = worker.recv_active().unwrap().claim().unwrap();
             let receive = worker.start_recv_claimed(claimed, Owned::new(list()));
             assert!(worker.wait(receive).1.into_inner().into_inner().concat() == message);
 

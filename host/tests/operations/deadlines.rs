@@ -16,7 +16,7 @@ const CALLS: [(Call, bool); 8] = [
     (|worker, _| cause(worker.recv(1, &mut [0u8])), false),
     (|worker, _| cause(worker.recv_vec(1)), false),
     (|worker, _| cause(worker.probe(1)), false),
-    (|worker, _| cause(worker.next_active()), false),
+    (|worker, _| cause(worker.recv_active()), false),
     (|worker, _| cause(worker.next_readable()), false),
     (|worker, peer| cause(worker.recv_stream(peer, &mut [0u8], Fill::Some)), false),
     (|worker, peer| cause(worker.send_sync(peer, 2, &[0u8])), true),

@@ -59,7 +59,7 @@ fn a_blocking_receive_takes_the_next_frame_only_if_it_is_its_own() {
             sender.send(2, len, 3);
             expect(receiver, 2, len, 3);
             expect(receiver, 1, len, 1);
-            assert_eq!(receiver.recv_active().payload().unwrap().read(), Some(2u8));
+            assert_eq!(receiver.recv_active().unwrap().payload().unwrap().read(), Some(2u8));
 
             // An earlier receive.
             let earlier = receiver.start_recv(Filter::ANY, vec![0u8; len]);
@@ -98,7 +98,7 @@ fn a_wait_for_an_active_message_gives_other_frames_to_their_receives() {
         sender.send(2, 1, 2);
         sender.0.send_active(sender.1, 5, b"header", &[3u8]).unwrap();
         sender.0.send_active(sender.1, 6, &[], &[4u8]).unwrap();
-        assert_eq!([(); 2].map(|()| receiver.recv_active().id()), [5, 6]);
+        assert_eq!([(); 2].map(|()| receiver.recv_active().unwrap().id()), [5, 6]);
         expect(receiver, 2, 1, 2);
         while receiver.progress() {}
         assert_eq!(results.try_recv().unwrap(), [1]);

@@ -31,7 +31,7 @@ fn every_length_arrives_in_order_in_place_or_by_a_claim() {
         };
         for header_len in HEADERS {
             for len in lengths(scene) {
-                let message = worker.recv_active();
+                let message = worker.recv_active().unwrap();
                 assert_eq!((message.id(), message.sender()), (len as u16, peer));
                 assert_eq!(message.envelope().len, len);
                 assert_pattern(1, header_len, &to_vec(message.header()));
@@ -57,14 +57,14 @@ fn a_server_replies_to_clients_that_it_never_connected_to() {
                 let server = worker.connect(&scene.parent().hear()).unwrap();
                 for number in (0..100).map(|call| call + u64::from(std::process::id())) {
                     worker.send_active(server, 1, &[], &[number]).unwrap();
-                    assert_eq!(worker.recv_active().header().read(), Some(2 * number));
+                    assert_eq!(worker.recv_active().unwrap().header().read(), Some(2 * number));
                 }
             });
             client.tell(server.address());
             client
         });
         for _ in 0..300 {
-            let call = server.recv_active();
+            let call = server.recv_active().unwrap();
             let (client, number) = (call.sender(), call.payload().unwrap().read::<u64>().unwrap());
             drop(call);
             server.send_active::<u8>(client, 2, &(2 * number).to_ne_bytes(), &[]).unwrap();
@@ -81,8 +81,9 @@ fn a_kept_message_outlives_later_ones_and_its_worker_on_another_thread() {
                 worker.send_active(parent, id, b"head", &pattern(id.into(), id.into())).unwrap();
             }
         });
-        let mut kept: Vec<_> =
-            (0..scene.sized(2000, 300)).map(|_| worker.recv_active().keep().unwrap()).collect();
+        let mut kept: Vec<_> = (0..scene.sized(2000, 300))
+            .map(|_| worker.recv_active().unwrap().keep().unwrap())
+            .collect();
         child.finish();
         let check = move |kept: Vec<bellwire::Kept>| {
             for message in kept {
@@ -105,7 +106,7 @@ fn a_long_payload_cannot_be_kept_and_dropping_it_frees_its_sender() {
             worker.send_active(parent, 2, b"", &pattern(2, 1 << 20)).unwrap();
             worker.send_active(parent, 3, b"", &pattern(3, 1 << 20)).unwrap();
         });
-        let mut message = worker.recv_active();
+        let mut message = worker.recv_active().unwrap();
         assert_eq!((message.id(), cause(message.keep())), (2, Cause::PayloadAtSender));
         drop(message);
 

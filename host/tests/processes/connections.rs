@@ -176,7 +176,7 @@ fn a_close_waits_for_what_is_under_way() {
         (0..20).for_each(|seed| assert_pattern(seed, 100_000, &worker.recv_vec(1).unwrap().1));
         assert_eq!(cause(worker.recv_vec(Filter::ANY.sent_by(peer))), Cause::PeerClosed);
         assert_eq!(failure(&mut worker), (peer, Cause::PeerClosed));
-        assert_eq!(cause(worker.bulk_path(peer)), Cause::PeerClosed);
+        assert_eq!(cause(worker.explain(peer)), Cause::PeerClosed);
         child.finish();
     });
 }
@@ -261,7 +261,7 @@ fn a_worker_can_close_and_reopen_its_own_endpoint() {
         let address = worker.address().clone();
         for round in 0..3u8 {
             let itself = worker.connect(&address).unwrap();
-            assert_eq!(worker.bulk_path(itself).unwrap(), BulkPath::Loopback);
+            assert_eq!(worker.explain(itself).unwrap().bulk_path, BulkPath::Loopback);
             worker.send(itself, 1, &[round]).unwrap();
             let send = worker.start_send_sync(itself, 2, vec![round]);
             worker.abort(itself);
@@ -278,7 +278,7 @@ fn a_peer_past_the_limit_is_refused_until_another_has_left() {
         let (mut worker, peer, child) = scene.pair(echo);
         let mut late = scene.worker();
         let refused = late.connect(worker.address()).unwrap();
-        drive(&mut worker, |_| late.progress() && late.bulk_path(refused).is_err());
+        drive(&mut worker, |_| late.progress() && late.explain(refused).is_err());
         assert_eq!(cause(late.send(refused, 1, b"x")), Cause::Refused(Refusal::TooManyPeers));
         assert_eq!(cause(worker.connect(late.address())), Cause::Refused(Refusal::TooManyPeers));
         assert_echoes(&mut worker, peer);

@@ -22,7 +22,7 @@ pub(crate) fn receive(worker: &mut Worker, peer: Endpoint) -> BulkPath {
         [0, LEN] => BulkPath::Ring,
         _ => panic!("{moved:?} bytes were fetched and streamed"),
     };
-    assert_eq!(worker.bulk_path(peer).unwrap(), path);
+    assert_eq!(worker.explain(peer).unwrap().bulk_path, path);
     worker.send::<u8>(peer, 2, &[]).unwrap();
     path
 }

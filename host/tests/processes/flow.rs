@@ -99,7 +99,7 @@ fn a_flood_of_longer_or_active_messages_stays_within_its_bytes() {
             for seed in 0..MESSAGES(scene) {
                 let mut bytes = [0u8; 4096];
                 if is_active {
-                    let claimed = worker.recv_active().claim().unwrap();
+                    let claimed = worker.recv_active().unwrap().claim().unwrap();
                     worker.recv_claimed(claimed, &mut bytes).unwrap();
                 } else {
                     worker.recv(1, &mut bytes).unwrap();
@@ -136,7 +136,7 @@ fn every_way_of_waiting_gets_past_messages_that_nobody_wants() {
         |worker| _ = worker.probe(2).unwrap(),
         |worker| drive(worker, |worker| worker.try_probe(2).unwrap().is_some()),
         |worker| drive(worker, |worker| worker.try_claim(2).unwrap().is_some()),
-        |worker| _ = worker.recv_active(),
+        |worker| _ = worker.recv_active().unwrap(),
         |worker| drive(worker, |worker| worker.try_recv_active().is_some()),
         |worker| {
             while worker.try_recv_active().is_none() {

@@ -57,10 +57,10 @@ fn stream(scene: &Scene, worker: &mut Worker, peer: Endpoint, is_sender: bool) {
                 Traffic::Expected => {}
                 Traffic::Unexpected => _ = worker.recv(DATA, buffer).unwrap(),
                 Traffic::Active => {
-                    buffer[0] = worker.recv_active().payload().unwrap().read().unwrap()
+                    buffer[0] = worker.recv_active().unwrap().payload().unwrap().read().unwrap()
                 }
                 Traffic::Kept => {
-                    let kept = worker.recv_active().keep().unwrap();
+                    let kept = worker.recv_active().unwrap().keep().unwrap();
                     buffer[0] = usize::from_ne_bytes(*kept.payload().first_chunk().unwrap());
                 }
             }

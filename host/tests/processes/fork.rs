@@ -101,7 +101,11 @@ fn a_child_neither_answers_nor_rejects_its_parents_clients() {
                     drop((listener, server, client));
                 });
             }
-            assert!(client.wait_for_answer_within(&call, Some(Duration::from_millis(5))).is_none());
+            let soon = std::time::Instant::now() + Duration::from_millis(5);
+            assert_eq!(
+                cause(client.with_deadline(soon, |it| it.wait_for_answer(&call))),
+                Cause::TimedOut
+            );
             server.accept(incoming, b"parent").unwrap();
             assert_eq!(client.wait_for_answer(&call).unwrap(), b"parent");
             client.dial(listener.address(), b"").unwrap();

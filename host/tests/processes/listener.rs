@@ -46,7 +46,11 @@ fn private_data_goes_both_ways_and_sends_may_precede_the_answer() {
             let incoming = server.next_incoming(&listener).unwrap();
             assert_pattern(1, len, incoming.data());
             assert!(incoming.remote().ip().is_loopback());
-            assert!(client.wait_for_answer_within(&call, Some(Duration::from_millis(5))).is_none());
+            let soon = std::time::Instant::now() + Duration::from_millis(5);
+            assert_eq!(
+                cause(client.with_deadline(soon, |it| it.wait_for_answer(&call))),
+                Cause::TimedOut
+            );
             assert!(!client.test(&early) && client.peer_id(call.endpoint()).unwrap().is_none());
 
             let peer = server.accept(incoming, &pattern(2, len)).unwrap();

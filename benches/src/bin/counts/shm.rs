@@ -123,7 +123,7 @@ fn recv_window(meter: &mut Meter) {
 fn recv_active(meter: &mut Meter) {
     each_message(|sender, peer, receiver, serial| {
         sender.send_active(peer, 1, &[], &[serial]).unwrap();
-        assert_eq!(meter.count(|| receiver.recv_active().payload()?.read()), Some(serial));
+        assert_eq!(meter.count(|| receiver.recv_active().ok()?.payload()?.read()), Some(serial));
     });
 }
 

@@ -117,7 +117,7 @@ fn finish<B: Memory>(
 /// Takes an active message, in place if it is short and into `buffer` if not, and checks it.
 #[inline(always)]
 fn recv_active(worker: &mut Worker, buffer: &mut [u8], serial: u64, thorough: bool) -> Result<()> {
-    let message = worker.recv_active();
+    let message = worker.recv_active()?;
     let is_right = message.id() == ACTIVE_ID
         && message.header().is_empty()
         && message.envelope().len == buffer.len();
