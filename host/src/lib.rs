@@ -65,6 +65,7 @@ mod orphans;
 mod os;
 mod patience;
 mod payload;
+#[cfg(feature = "unstable-raw")]
 #[doc(hidden)]
 pub mod raw;
 mod region;

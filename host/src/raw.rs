@@ -1,5 +1,5 @@
 //! The engine under a worker, for bindings whose callers manage their own buffers. It is no part of
-//! the API.
+//! the API, and any release may change it.
 //!
 //! A binding that [watches](proto::Worker::watch) requests collects them itself. It uses none of the
 //! worker's callbacks, sets, deadlines and futures, and arms the worker only when none is left.
@@ -25,6 +25,13 @@ pub unsafe fn engine(worker: &mut Worker) -> &mut proto::Worker<impl Platform + 
 #[inline(always)]
 pub fn engine_ref(worker: &Worker) -> &proto::Worker<impl Platform + use<>> {
     &worker.engine
+}
+
+/// Follows a use of the engine that came after [`Worker::arm`], and returns whether the descriptor will
+/// still tell of the next work.
+#[must_use]
+pub fn arm_again(worker: &mut Worker) -> bool {
+    worker.arm_engine()
 }
 
 /// Whether the worker has sent itself something that only a poll will find.

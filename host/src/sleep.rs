@@ -171,7 +171,12 @@ impl Worker {
         }
         // Whoever rings has stored its reason first, so a reason is either seen below or rings anew.
         self.sleeper.waker.bell.clear();
-        if self.has_duties_due() || !self.engine.arm() {
+        !self.has_duties_due() && self.arm_engine()
+    }
+
+    /// Has the engine's next work, and its next timer, make the descriptor readable.
+    pub(crate) fn arm_engine(&mut self) -> bool {
+        if !self.engine.arm() {
             return false;
         }
         let alarm_ns = self.engine.deadline_ns().into_iter().chain(self.duties.alarm_ns()).min();

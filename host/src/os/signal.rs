@@ -61,9 +61,10 @@ impl Alarm {
 
     pub(crate) fn set(&mut self, deadline_ns: Option<u64>) -> io::Result<()> {
         if deadline_ns != self.deadline_ns {
+            // A time of zero turns it off.
             let value = Itimerspec {
                 it_interval: timespec(0),
-                it_value: timespec(deadline_ns.unwrap_or(0)),
+                it_value: timespec(deadline_ns.map_or(0, |ns| ns.max(1))),
             };
             time::timerfd_settime(&self.fd, TimerfdTimerFlags::ABSTIME, &value)?;
             self.deadline_ns = deadline_ns;

@@ -37,6 +37,7 @@ impl Fabric {
         match *self {}
     }
 
+    #[cfg(feature = "unstable-raw")]
     pub(crate) fn port_names(&self) -> Vec<String> {
         match *self {}
     }

@@ -189,11 +189,12 @@ impl Fabric {
         }
     }
 
-    /// For [`TransportInfo`](crate::TransportInfo). The sizes are for a peer with ports like ours.
+    #[cfg(feature = "unstable-raw")]
     pub(crate) fn port_names(&self) -> Vec<String> {
         self.ports.iter().map(Port::to_string).collect()
     }
 
+    /// For [`TransportInfo`](crate::TransportInfo). The sizes are for a peer with ports like ours.
     pub(crate) fn facts(&self) -> Vec<(&'static str, String)> {
         let lanes: Vec<_> = self.ports.iter().map(|port| port.cost.to(port.cost)).collect();
         let mut facts = vec![

@@ -336,8 +336,8 @@ unsafe impl Transport for Network {
 
     fn deadline_ns(&self) -> Option<u64> {
         let links = self.links.as_deref().filter(|links| links.table.count != 0)?;
-        // The next tick sets the first sweep. A time of zero would mean none to the alarm.
-        Some(links.sweep_ns.unwrap_or(1))
+        // The next tick sets the first sweep.
+        Some(links.sweep_ns.unwrap_or(0))
     }
 
     unsafe fn expose(&mut self, link: Link, buffer: View<'_>) -> Option<Key> {

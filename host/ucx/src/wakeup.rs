@@ -29,7 +29,7 @@ impl State {
         #[cold]
         #[inline(never)]
         fn arm_again(state: &mut State) {
-            if state.owes_callbacks() || !state.engine().arm() {
+            if state.owes_callbacks() || !raw::arm_again(&mut state.host) {
                 state.armed_by = None;
                 state.host.waker().wake();
             }
@@ -116,4 +116,37 @@ extern "C" fn ucp_worker_wait_mem(_worker: &Worker, _address: *const c_void) {
 extern "C" fn ucp_worker_signal(worker: &Worker) -> Status {
     worker.waker.wake();
     Status::OK
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use bellwire::{Context, Filter, Settings, TransportKind};
+    use bellwire_core::proto::RecvBuffer;
+
+    use super::*;
+    use crate::block::Blocks;
+
+    #[test]
+    fn a_timer_that_is_set_after_arming_ends_the_sleep() {
+        let settings = Settings::default().transports([TransportKind::Loopback]);
+        let host = Context::with_settings(settings).unwrap().worker().unwrap();
+        let mut state = State::new(host, Blocks::new(1).ok().unwrap());
+        let is_readable = |state: &State, timeout_ms| {
+            let fd = state.host.as_raw_fd();
+            let mut wanted = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+            // SAFETY: there is one entry, which is ours.
+            unsafe { libc::poll(&mut wanted, 1, timeout_ms) == 1 }
+        };
+        // SAFETY: it has no bytes.
+        let room = unsafe { RecvBuffer::from_raw((&mut [][..]).into()) };
+        let receive = state.engine().recv(Filter::ANY, room).unwrap();
+        state.serve();
+        assert!(state.arm() && !is_readable(&state, 0));
+
+        state.engine().set_deadline(receive, 1).unwrap();
+        state.stay_armed();
+        assert!(state.armed_by.is_some() && is_readable(&state, 60_000));
+    }
 }
