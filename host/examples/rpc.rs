@@ -28,13 +28,13 @@ const PATIENCE: Duration = Duration::from_secs(120);
 async fn serve(worker: SharedWorker, address: SocketAddr) -> Result<()> {
     let listener = worker.lock().listen(address)?;
     println!("{}", listener.address());
-    tokio::spawn(worker.until(move |worker| {
-        while let Ok(Some(client)) = listener.try_next() {
+    let door = worker.clone();
+    tokio::spawn(async move {
+        while let Ok(client) = door.next_incoming(&listener).await {
             // A client that has gone again needs no answer.
-            let _ = worker.accept(client, b"");
+            let _ = door.lock().accept(client, b"");
         }
-        None::<()>
-    }));
+    });
     loop {
         // An error is one client's, who has gone in the middle of a call.
         if let Ok(call) = worker.recv_active().await {

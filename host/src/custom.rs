@@ -1,10 +1,11 @@
 //! Users' own operations, which are waited on beside the built-in ones: MPI's generalized requests.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bellwire_core::proto::RequestId;
 
+use crate::lock::lock;
 use crate::orphans::{Doorstep, Orphan};
 use crate::request::sealed;
 use crate::{Cause, Handle, Pending, Result, Worker};
@@ -78,11 +79,6 @@ struct Shared<O: Operation> {
     status: Mutex<Option<O::Status>>,
     id: RequestId,
     doorstep: Arc<Doorstep>,
-}
-
-/// A hook that panics leaves our own state whole.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<O: Operation> Shared<O> {

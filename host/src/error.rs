@@ -1,6 +1,6 @@
 //! The crate's error.
 
-use std::io;
+use std::io::{self, ErrorKind};
 
 use crate::{AddressError, Cause, Envelope, KeyError, Listener, SettingsError, os};
 
@@ -96,5 +96,24 @@ impl Error {
 
     pub(crate) fn system(action: impl Into<String>) -> impl FnOnce(io::Error) -> Self {
         |error| Self::System { action: action.into(), error }
+    }
+}
+
+/// With the nearest [`ErrorKind`], and this error inside.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match (&error, error.cause()) {
+            (Error::System { error, .. }, _) => error.kind(),
+            (_, Some(Cause::Closed | Cause::PeerClosed)) => ErrorKind::BrokenPipe,
+            (_, Some(Cause::PeerDied)) => ErrorKind::ConnectionReset,
+            (_, Some(Cause::PeerSilent | Cause::TimedOut | Cause::TimedOutMidway)) => {
+                ErrorKind::TimedOut
+            }
+            (Error::Rejected(_), _) | (_, Some(Cause::Refused(_))) => ErrorKind::ConnectionRefused,
+            (_, Some(Cause::StaleHandle)) => ErrorKind::NotConnected,
+            (_, Some(Cause::OutOfMemory)) => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Other,
+        };
+        Self::new(kind, error)
     }
 }

@@ -58,6 +58,7 @@ mod explain;
 mod launch;
 mod links;
 mod listener;
+mod lock;
 mod mlx5;
 mod monitor;
 mod observe;

@@ -1,13 +1,14 @@
 //! The numbers of a worker's links, which all its transports draw from one store, so that the
 //! engine's tables stay dense and `max_peers` bounds them together.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use bellwire_core::Refusal;
 use bellwire_core::transport::Link;
 use bellwire_core::transport::shm::Identity;
 
 use crate::address::WorkerId;
+use crate::lock::lock;
 
 /// Clones share the store. It is used while links open and end, and never to move a message.
 #[derive(Clone, Debug)]
@@ -29,8 +30,7 @@ impl Links {
     }
 
     fn store(&self) -> MutexGuard<'_, Store> {
-        // Only the allocator can panic under it, and that leaves no change half made.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     /// An identity whose link is not in use.

@@ -4,13 +4,15 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
+use crate::lock::lock;
 use crate::os::Native;
 use crate::tcp::{Answer, Call, MAX_DATA_BYTES, Porch};
 use crate::transports::Destination;
-use crate::{Cause, Endpoint, Error, Refusal, Result, Worker};
+use crate::{ByteSize, Cause, Endpoint, Error, Refusal, Result, Worker, os};
 
 /// A shorter key could be found by trying them all against one overheard handshake.
 const MIN_KEY_BYTES: usize = 16;
+const MAX_KEY_FILE: ByteSize = ByteSize(64 << 10);
 
 /// A socket address at which clients [`dial`](Worker::dial). Dropping it frees the port and rejects
 /// those that are waiting. Endpoints that were accepted go on.
@@ -36,6 +38,9 @@ const MIN_KEY_BYTES: usize = 16;
 #[derive(Debug)]
 pub struct Listener(Native<Porch>);
 
+static_assertions::assert_impl_all!(Listener: Send, Sync);
+static_assertions::assert_impl_all!(Incoming: Send, Sync);
+
 impl Listener {
     /// The most private data that a call or its answer carries.
     pub const MAX_DATA_BYTES: usize = MAX_DATA_BYTES;
@@ -55,7 +60,7 @@ impl Listener {
         if self.0.is_inherited() {
             return Err(Cause::Forked.into());
         }
-        Ok(self.0.calls.try_recv().ok().map(Incoming))
+        Ok(lock(&self.0.calls).try_recv().ok().map(Incoming))
     }
 }
 
@@ -135,10 +140,14 @@ impl Worker {
     ///
     /// [`Cause::StaleHandle`] if the listener is another worker's, or [`Cause::Forked`].
     pub fn next_incoming(&mut self, listener: &Listener) -> Result<Incoming> {
+        self.block_within(|worker| worker.caller_at(listener))?
+    }
+
+    pub(crate) fn caller_at(&self, listener: &Listener) -> Option<Result<Incoming>> {
         if listener.0.worker != self.address().worker() {
-            return Err(Cause::StaleHandle.into());
+            return Some(Err(Cause::StaleHandle.into()));
         }
-        self.block_within(|_| listener.try_next().transpose())?
+        listener.try_next().transpose()
     }
 
     /// Makes an endpoint of a client from any worker's listener, and answers it with `data`.
@@ -187,7 +196,7 @@ impl Worker {
         let Some(path) = &self.engine.transport().policy.settings.listener_key_file else {
             return Ok(Vec::new());
         };
-        let read = || match std::fs::read(path)?.trim_ascii() {
+        let read = || match os::read_file(path, MAX_KEY_FILE)?.trim_ascii() {
             key if key.len() >= MIN_KEY_BYTES => Ok(key.to_vec()),
             key => Err(std::io::Error::other(format!(
                 "it has {} bytes, and a key needs {MIN_KEY_BYTES} or more",

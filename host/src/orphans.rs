@@ -7,12 +7,13 @@
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use bellwire_core::proto::{MessageId, RequestId};
 use bellwire_core::tray::{Letter, Tray};
 
 use crate::Endpoint;
+use crate::lock::lock;
 use crate::os::Bell;
 use crate::os::fork::PerProcess;
 
@@ -57,8 +58,7 @@ impl Drop for Doorstep {
 
 fn doorsteps() -> MutexGuard<'static, BTreeMap<u64, Arc<Doorstep>>> {
     static DOORSTEPS: PerProcess<Mutex<BTreeMap<u64, Arc<Doorstep>>>> = PerProcess::new();
-    // Nothing that runs under it leaves a change half made.
-    DOORSTEPS.get().lock().unwrap_or_else(PoisonError::into_inner)
+    lock(DOORSTEPS.get())
 }
 
 /// Hands an orphan to its worker, or drops it if the worker is gone and so is done with it.

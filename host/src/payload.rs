@@ -10,8 +10,8 @@ use crate::Buffer;
 /// A type that messages can be made of: it has no padding, and any bytes are a valid value.
 ///
 /// Integers, floats and arrays of them are plain. So is a `Copy` struct that derives `FromBytes`,
-/// `IntoBytes` and `Immutable` from the `zerocopy` crate. A type that holds a `bool`, a reference or
-/// a `Vec` is not, since a peer could then forge one:
+/// `IntoBytes` and `Immutable` from `zerocopy` 0.8. A type that holds a `bool`, a reference or a
+/// `Vec` is not, since a peer could then forge one:
 ///
 /// ```compile_fail,E0277
 /// # fn f(worker: &mut bellwire::Worker) {

@@ -47,6 +47,14 @@ impl Drop for Claimed {
     }
 }
 
+/// Room for a message. It is initialised, since a local peer may only claim to have written its half.
+pub(crate) fn zeros(len: usize) -> Result<Vec<u8>, Cause> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(len).map_err(|_| Cause::OutOfMemory)?;
+    bytes.resize(len, 0);
+    Ok(bytes)
+}
+
 impl Worker {
     /// Sends a tagged message, and waits until the peer can get it without our help. A message
     /// longer than the `rendezvous_threshold` setting waits for its receive.
@@ -150,11 +158,8 @@ impl Worker {
     ///
     /// As for `recv`, or [`Cause::OutOfMemory`], after which the message is still there.
     pub fn recv_vec(&mut self, filter: impl Into<Filter>) -> Result<(Envelope, Vec<u8>)> {
-        let (filter, mut bytes) = (filter.into(), Vec::new());
-        let len = self.probe(filter)?.len;
-        bytes.try_reserve_exact(len).map_err(|_| Cause::OutOfMemory)?;
-        // A local peer may only claim to have written its half.
-        bytes.resize(len, 0);
+        let filter = filter.into();
+        let mut bytes = zeros(self.probe(filter)?.len)?;
         let envelope = self.recv(filter, &mut bytes)?;
         bytes.truncate(envelope.len);
         Ok((envelope, bytes))

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use super::invalidate;
+use crate::lock::lock;
 use crate::os::fork::PerProcess;
 use crate::os::{self, Origin};
 
@@ -18,8 +19,7 @@ struct Promises {
 
 fn promises() -> MutexGuard<'static, Promises> {
     static PROMISES: PerProcess<Mutex<Promises>> = PerProcess::new();
-    // Only the allocator can panic under it, and that leaves no change half made.
-    PROMISES.get().lock().unwrap_or_else(PoisonError::into_inner)
+    lock(PROMISES.get())
 }
 
 /// Whether one promise covers all of `pages`.

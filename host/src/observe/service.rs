@@ -7,11 +7,12 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread::JoinHandle;
 
 use super::Counters;
 use super::window::Sill;
+use crate::lock::lock;
 use crate::os::fork::PerProcess;
 use crate::os::{self, Bell, Listener, Socket, SocketName};
 
@@ -34,11 +35,6 @@ struct Desk {
 pub(crate) struct Service {
     desk: Arc<Desk>,
     thread: Option<JoinHandle<()>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    // Only the allocator can panic under these, and that leaves no change half made.
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Service {

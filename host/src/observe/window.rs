@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::{Counters, Service, tables};
 use crate::PeerId;
 use crate::links::Links;
+use crate::lock::lock;
 use crate::os::{self, Bell, Pages};
 use crate::transports::Engine;
 
@@ -38,8 +39,7 @@ struct State {
 
 impl Sill {
     fn state(&self) -> MutexGuard<'_, State> {
-        // Only the allocator can panic under it, and that leaves no change half made.
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub(super) fn ask(&self) {

@@ -10,7 +10,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+use crate::lock::lock;
 
 /// How many forks lie between this process and the first that used Bellwire.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -30,8 +32,7 @@ thread_local! {
 }
 
 fn private_fds() -> Fds {
-    // Only the allocator can panic under it, and that leaves no change half made.
-    PRIVATE_FDS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&PRIVATE_FDS)
 }
 
 extern "C" fn before_fork() {

@@ -10,6 +10,10 @@ mod socket;
 mod tcp;
 mod userfault;
 
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
 pub(crate) use fork::{Native, Origin, stir, stirs, stirs_with_reasons, watch_for_forks};
 pub(crate) use maps::private_mappings;
 pub(crate) use memory::{Mapping, Pages, create_segment, discard, page_bytes};
@@ -25,8 +29,10 @@ pub(crate) use socket::{Listener, Received, Socket, SocketName, inherited_socket
 pub(crate) use tcp::{Acceptor, Stop, Stream};
 pub(crate) use userfault::Userfault;
 
+use crate::ByteSize;
+
 /// Bytes that nobody can guess.
-pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
     const { assert!(N <= 256, "the system never cuts a request short up to here") };
     let mut bytes = [0; N];
     rustix::io::retry_on_intr(|| {
@@ -36,7 +42,17 @@ pub(crate) fn random<const N: usize>() -> std::io::Result<[u8; N]> {
 }
 
 /// Whether the system has run out of descriptors, memory or room in a queue.
-pub(crate) fn is_lack(error: &std::io::Error) -> bool {
+pub(crate) fn is_lack(error: &io::Error) -> bool {
     use libc::{EAGAIN, EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
     matches!(error.raw_os_error(), Some(EAGAIN | EMFILE | ENFILE | ENOBUFS | ENOMEM | ENOSPC))
+}
+
+/// A whole file, which may be a pipe or a device. One that is too long is not read to its end.
+pub(crate) fn read_file(path: &Path, limit: ByteSize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit.0 as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > limit.0 {
+        return Err(io::Error::other(format!("it is larger than the limit of {limit}")));
+    }
+    Ok(bytes)
 }

@@ -1,12 +1,12 @@
 //! The TOML file of settings. `docs/settings.md` describes it.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use toml::de::{DeTable, DeValue};
 
 use super::{ByteSize, SettingsError};
+use crate::os;
 use crate::sorted::sorted;
 
 const MAX_SIZE: ByteSize = ByteSize(1 << 20);
@@ -26,7 +26,10 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, SettingsError> {
     let line_ends: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset).collect();
     let table = DeTable::parse(&text).map_err(|error| {
         let line = line_of(&line_ends, error.span().map_or(0, |span| span.start));
-        refuse(format!("line {line}: {}", error.message()))
+        refuse(format!(
+            "line {line}: {} (a setting is written as in `spin = \"50us\"`)",
+            error.message()
+        ))
     })?;
     let mut entries = Vec::new();
     flatten(&line_ends, "", table.get_ref(), &mut entries).map_err(refuse)?;
@@ -34,12 +37,8 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, SettingsError> {
 }
 
 fn read_text(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_SIZE.0 as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > MAX_SIZE.0 {
-        return Err(io::Error::other(format!("it is larger than the limit of {MAX_SIZE}")));
-    }
-    String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8"))
+    String::from_utf8(os::read_file(path, MAX_SIZE)?)
+        .map_err(|_| io::Error::other("it is not UTF-8"))
 }
 
 fn line_of(line_ends: &[usize], offset: usize) -> usize {

@@ -1,6 +1,6 @@
 //! A stream behind tokio's `AsyncRead` and `AsyncWrite`.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, Read};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -34,19 +34,6 @@ impl SharedWorker {
     }
 }
 
-fn io_error(error: Error) -> io::Error {
-    let kind = match error.cause() {
-        Some(Cause::Closed | Cause::PeerClosed) => ErrorKind::BrokenPipe,
-        Some(Cause::PeerDied) => ErrorKind::ConnectionReset,
-        Some(Cause::PeerSilent) => ErrorKind::TimedOut,
-        Some(Cause::Refused(_)) => ErrorKind::ConnectionRefused,
-        Some(Cause::StaleHandle) => ErrorKind::NotConnected,
-        Some(Cause::OutOfMemory) => ErrorKind::OutOfMemory,
-        _ => ErrorKind::Other,
-    };
-    io::Error::new(kind, error)
-}
-
 impl AsyncRead for Stream {
     fn poll_read(
         mut self: Pin<&mut Self>,
@@ -71,7 +58,7 @@ impl AsyncRead for Stream {
                 Ok(())
             }
             Err(Error::Failed(Cause::Closed | Cause::PeerClosed)) => Ok(()),
-            Err(error) => Err(io_error(error)),
+            Err(error) => Err(error.into()),
         })
     }
 }
@@ -100,7 +87,7 @@ impl AsyncWrite for Stream {
         if sending.is_none() {
             return Poll::Ready(Ok(()));
         }
-        reader.shared.poll_request(sending, context).map(|(result, _)| result.map_err(io_error))
+        reader.shared.poll_request(sending, context).map(|(result, _)| result.map_err(Into::into))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -16,7 +16,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 use std::task::Waker;
 use std::time::Duration;
 use std::{fmt, ptr};
@@ -27,6 +27,7 @@ pub use self::ending::Ending;
 pub use self::io::Stream;
 use self::lines::{Lines, Topic};
 pub use self::receive::ActiveMessage;
+use crate::lock::lock;
 use crate::os::Bell;
 use crate::{Address, Error, Result, Worker};
 
@@ -36,8 +37,8 @@ struct Manual;
 
 /// A worker that many threads and tasks use at once. Clones share it, and the last drops it.
 ///
-/// Its futures are `Send + 'static`, and run on any executor. A thread waits for one with
-/// [`block_on`](Self::block_on), which keeps no other from the worker.
+/// Its futures are `Send`, borrow nothing of it, and run on any executor.
+/// A thread waits for one with [`block_on`](Self::block_on), which keeps no other from the worker.
 ///
 /// ```
 /// let shared = bellwire::SharedWorker::new(bellwire::Context::new()?.worker()?)?;
@@ -81,11 +82,6 @@ struct State {
     worker: Worker,
     /// Whether the driver may be asleep. Any call to the worker undoes its arming.
     is_armed: bool,
-}
-
-/// User code that panics under the worker's lock leaves it whole, and none runs under the others.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[inline]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::net::SocketAddr;
 use std::ptr::NonNull;
 use std::task::{Context, Poll, Waker, ready};
@@ -12,9 +12,14 @@ use bellwire_core::proto::RecvBuffer;
 use super::lines::{Place, Topic};
 use super::{SharedWorker, WorkerGuard, lock};
 use crate::orphans::{self, Orphan};
+use crate::tag::zeros;
 use crate::{
-    Cause, Claimed, Endpoint, Envelope, Fill, Filter, RecvRequest, Result, StreamRecv, View, Worker,
+    Cause, Claimed, Endpoint, Envelope, Fill, Filter, Incoming, Listener, RecvRequest, Result,
+    StreamRecv, View, Worker,
 };
+
+/// The most that is reserved for a read from a stream which may end early.
+const MAX_READ_BYTES: usize = 1 << 20;
 
 /// An active message that owns its bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,7 +41,7 @@ pub(super) struct Transfer {
     envelope: Envelope,
     /// Only an active message has one.
     header: Option<Vec<u8>>,
-    /// A receive into the spare capacity of an empty vector. Present until it has ended.
+    /// Present until it has ended.
     request: Option<RecvRequest<u8>>,
 }
 
@@ -96,33 +101,15 @@ impl Drop for Receive {
 /// What the request of a [`Transfer`] has brought.
 fn received(
     header: Option<Vec<u8>>,
-    (result, mut payload): (Result<Envelope>, Vec<u8>),
+    (result, payload): (Result<Envelope>, Vec<u8>),
 ) -> Result<Received> {
-    let envelope = result?;
-    // SAFETY: a receive that succeeds has written that many bytes of the capacity.
-    unsafe { payload.set_len(envelope.len) };
-    Ok((envelope, header.unwrap_or_default(), payload))
-}
-
-fn with_room(len: usize) -> Result<Vec<u8>, Cause> {
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len).map_err(|_| Cause::OutOfMemory)?;
-    Ok(bytes)
+    Ok((result?, header.unwrap_or_default(), payload))
 }
 
 fn copy(view: View<'_>) -> Vec<u8> {
     let mut bytes = vec![0; view.len()];
     view.copy_to(&mut bytes);
     bytes
-}
-
-/// # Safety
-///
-/// The vector has room for `len` more bytes, and is left alone until the operation has ended.
-unsafe fn spare(bytes: &mut Vec<u8>, len: usize) -> RecvBuffer {
-    let start = NonNull::from(bytes.spare_capacity_mut()).cast::<u8>();
-    // SAFETY: the caller's promise.
-    unsafe { RecvBuffer::from_raw(NonNull::slice_from_raw_parts(start, len)) }
 }
 
 impl WorkerGuard<'_> {
@@ -133,7 +120,7 @@ impl WorkerGuard<'_> {
         }
         if let Topic::Tagged(filter) = topic {
             let Some(envelope) = self.engine.probe(filter)? else { return Ok(None) };
-            let room = with_room(envelope.len)?;
+            let room = zeros(envelope.len)?;
             return self.claim_arrived(filter)?.map(|it| self.begin(it, None, room)).transpose();
         }
         let Some(active) = self.take_active() else { return Ok(None) };
@@ -142,22 +129,17 @@ impl WorkerGuard<'_> {
             return Ok(Some(Arrival::Whole((envelope, header, copy(payload)))));
         }
         let claimed = active.claim()?;
-        self.begin(claimed, Some(header), with_room(envelope.len)?).map(Some)
+        self.begin(claimed, Some(header), zeros(envelope.len)?).map(Some)
     }
 
     fn begin(
         &mut self,
         message: Claimed,
         header: Option<Vec<u8>>,
-        mut room: Vec<u8>,
+        room: Vec<u8>,
     ) -> Result<Arrival> {
         let envelope = message.envelope();
-        assert!(room.is_empty() && room.capacity() >= envelope.len);
-        // A local peer may only claim to have written its half.
-        room.spare_capacity_mut().fill(MaybeUninit::new(0));
-        // SAFETY: there is room, and the request has the vector from here on.
-        let id = message.redeem(self, unsafe { spare(&mut room, envelope.len) })?;
-        let request: RecvRequest<u8> = self.request(room, Ok(Some(id)));
+        let request = self.start_recv_claimed(message, room);
         if self.has_ended(&request) {
             return received(header, self.wait(request)).map(Arrival::Whole);
         }
@@ -187,8 +169,10 @@ fn top_up(worker: &mut Worker, peer: Endpoint, bytes: &mut Vec<u8>, len: usize) 
         return Ok(worker.engine.pending(peer).map(drop)?);
     }
     bytes.try_reserve_exact(missing).map_err(|_| Cause::OutOfMemory)?;
-    // SAFETY: there is room, and `run` returns when the receive has ended.
-    let room = unsafe { spare(bytes, missing) };
+    let room =
+        NonNull::slice_from_raw_parts(NonNull::from(bytes.spare_capacity_mut()).cast(), missing);
+    // SAFETY: that much has been reserved, and `run` returns when the receive has ended.
+    let room = unsafe { RecvBuffer::from_raw(room) };
     let read =
         worker.run::<StreamRecv>(|it| it.engine.recv_stream(peer, room, Fill::Some).map(Some))?;
     // SAFETY: the receive has written that many.
@@ -201,7 +185,8 @@ fn take_bytes(
     unread: &mut VecDeque<u8>,
     (peer, len, fill): (Endpoint, usize, Fill),
 ) -> Result<Option<Vec<u8>>> {
-    let least = if fill == Fill::All { len } else { len.min(1) };
+    let (least, len) =
+        if fill == Fill::All { (len, len) } else { (len.min(1), len.min(MAX_READ_BYTES)) };
     if unread.len() < least {
         let mut bytes = Vec::from(mem::take(unread));
         let result = top_up(worker, peer, &mut bytes, len);
@@ -268,7 +253,7 @@ impl SharedWorker {
     }
 
     /// The first value that `find` gives. It is asked again after any work of the worker's and any
-    /// use of its [lock](Self::lock), which suits a listener or a wait for a readable stream, but
+    /// use of its [lock](Self::lock), which suits a wait for a readable stream, but
     /// not thousands of futures. It must not wait.
     pub fn until<T, F: FnMut(&mut Worker) -> Option<T>>(
         &self,
@@ -278,6 +263,14 @@ impl SharedWorker {
         poll_fn(move |context| {
             place.poll(context, |guard| find(guard).inspect(|_| guard.is_event = true))
         })
+    }
+
+    /// The next client at one of this worker's listeners, as from [`Worker::next_incoming`].
+    pub fn next_incoming<'a>(
+        &self,
+        listener: &'a Listener,
+    ) -> impl Future<Output = Result<Incoming>> + Send + use<'a> {
+        self.until(move |worker| worker.caller_at(listener))
     }
 
     /// [Dials](Worker::dial) a listener now, and gives the endpoint and the private data of the

@@ -7,10 +7,11 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use bellwire_core::View;
 
+use crate::lock::lock;
 use crate::os::{self, Mapping};
 
 pub(super) const MAX_SEGMENTS: usize = 24;
@@ -87,8 +88,7 @@ pub(crate) struct Heap {
 
 impl Heap {
     fn stock(&self) -> MutexGuard<'_, Stock> {
-        // Only the allocator can panic under it, and that at worst loses a block.
-        self.stock.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.stock)
     }
 
     /// A block that starts with `len` zeros, and is valid while the heap lasts.

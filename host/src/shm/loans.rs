@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bellwire_core::Refusal;
@@ -11,6 +11,7 @@ use bellwire_core::Refusal;
 use super::Service;
 use super::handshake::{Enclosure, Heard, Message};
 use crate::address::{Doorway, Secret};
+use crate::lock::lock;
 use crate::os::{self, Socket};
 use crate::{Cause, Error, Result};
 
@@ -31,8 +32,7 @@ pub(super) struct Loans(Mutex<HashMap<Secret, Arc<OwnedFd>>>);
 
 impl Loans {
     fn lock(&self) -> MutexGuard<'_, HashMap<Secret, Arc<OwnedFd>>> {
-        // Only the allocator can panic under it, and that leaves no change half made.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     fn find(&self, secret: Secret) -> Option<Arc<OwnedFd>> {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use super::heap::Heap;
 use super::loans::Loans;
 use super::station::Station;
 use crate::address::Doorway;
+use crate::lock::lock;
 use crate::os::{self, Bell, Epoll, Listener, Socket, SocketName};
 use crate::{Error, Result};
 
@@ -30,11 +31,6 @@ const MAX_CALLERS: usize = 1024;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) type Stations = HashMap<u32, Station>;
-
-fn lock(stations: &Mutex<Stations>) -> MutexGuard<'_, Stations> {
-    // Only a logger or the allocator can panic under it, and neither leaves a change half made.
-    stations.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[derive(Debug)]
 pub(crate) struct Service {

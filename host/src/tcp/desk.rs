@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bellwire_core::transport::Link;
 
@@ -33,7 +33,7 @@ pub(crate) struct Desk {
 pub(crate) struct Porch {
     pub(crate) address: SocketAddr,
     pub(crate) worker: WorkerId,
-    pub(crate) calls: Receiver<Call>,
+    pub(crate) calls: Mutex<Receiver<Call>>,
     door: u64,
     service: Arc<Service>,
 }
@@ -110,7 +110,7 @@ impl Desk {
             let address = acceptor.address()?;
             let door = self.service.exchange().add_door(acceptor, Some(reception))?;
             let (worker, service) = (self.address.worker(), Arc::clone(&self.service));
-            Ok(Porch { address, worker, calls, door, service })
+            Ok(Porch { address, worker, calls: calls.into(), door, service })
         };
         listen().map_err(Error::system(format!("listen on {address}")))
     }

@@ -1,7 +1,7 @@
 //! The thread that makes and answers calls, for all of a context's workers.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -10,17 +10,13 @@ use bellwire_hal::Clock;
 use super::exchange::{BELL, Exchange, after};
 use super::linger::Lingerer;
 use super::network::Network;
+use crate::lock::lock;
 use crate::os::{self, Monotonic};
 use crate::{Error, Result, Settings};
 
 /// How long a dropped context waits for its closed connections to say their last words.
 const STOP_PATIENCE: Duration = Duration::from_millis(250);
 const STOP_INTERVAL: Duration = Duration::from_millis(1);
-
-fn lock(exchange: &Mutex<Exchange>) -> MutexGuard<'_, Exchange> {
-    // Only a logger or the allocator can panic under it, and then at worst one call is lost.
-    exchange.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 #[derive(Debug)]
 pub(crate) struct Service {

@@ -3,7 +3,7 @@
 use std::io;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use bellwire_core::rcache::Access;
 use bellwire_core::region::{Region, Rights};
@@ -14,6 +14,7 @@ use super::cost::Cost;
 use super::device::{Mr, Notice};
 use super::port::{Port, survey};
 use super::wire::PAYLOAD_BYTES;
+use crate::lock::lock;
 use crate::os::{self, Bell};
 use crate::{ByteSize, Error, Result, Settings, TransportKind};
 
@@ -46,13 +47,13 @@ impl Inbox {
     }
 
     pub(crate) fn take(&self) -> Vec<(usize, Notice)> {
-        let mut notices = self.notices.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut notices = lock(&self.notices);
         self.has_any.store(false, Relaxed);
         std::mem::take(&mut notices)
     }
 
     pub(super) fn put(&self, port: usize, notice: Notice) {
-        let mut notices = self.notices.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut notices = lock(&self.notices);
         let is_same = |(at, old): &(usize, Notice)| {
             (*at, old.kind, old.subject) == (port, notice.kind, notice.subject)
         };
@@ -163,7 +164,7 @@ impl Fabric {
     pub(crate) fn subscribe(&self, bell: &Arc<Bell>) -> Arc<Inbox> {
         let (notices, has_any) = Default::default();
         let inbox = Arc::new(Inbox { notices, has_any, bell: Arc::clone(bell) });
-        let mut inboxes = self.inboxes.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut inboxes = lock(&self.inboxes);
         inboxes.retain(|inbox| inbox.strong_count() != 0);
         inboxes.push(Arc::downgrade(&inbox));
         inbox
@@ -181,7 +182,7 @@ impl Fabric {
                 }
                 let ports =
                     (0..).zip(&self.ports).filter(|it| Arc::ptr_eq(&it.1.pd.device, device));
-                let inboxes = self.inboxes.lock().unwrap_or_else(PoisonError::into_inner);
+                let inboxes = lock(&self.inboxes);
                 for inbox in inboxes.iter().filter_map(Weak::upgrade) {
                     ports.clone().for_each(|(index, _)| inbox.put(index, notice.clone()));
                 }

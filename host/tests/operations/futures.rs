@@ -62,7 +62,7 @@ fn tasks_on_many_threads_each_get_their_own_answers() {
 
         let failure = runtime.spawn(shared.next_failure());
         let tagged = [0; 3].map(|_| runtime.spawn(shared.recv(Filter::tag(1).sent_by(peer))));
-        let bytes = runtime.spawn(shared.recv_stream(peer, 1, Fill::Some));
+        let bytes = runtime.spawn(shared.recv_stream(peer, usize::MAX, Fill::Some));
         child.kill();
         assert_eq!(runtime.block_on(failure).unwrap(), (peer, Cause::PeerDied));
         assert_eq!(tagged.map(|task| cause(runtime.block_on(task).unwrap())), [Cause::PeerDied; 3]);

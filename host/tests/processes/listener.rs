@@ -241,6 +241,12 @@ fn a_key_keeps_strangers_from_the_program_and_impostors_from_clients() {
 
         let error = with_key("short").listen(ANY_PORT).unwrap_err().to_string();
         assert!(error.contains("`listener_key_file`") && error.contains("needs 16"), "{error}");
+        scene.set("listener_key_file", "/dev/zero");
+        let error = scene.worker().listen(ANY_PORT).unwrap_err().to_string();
+        assert!(error.contains("larger than the limit of 64KiB"), "{error}");
+        scene.set("listener_key_file", "/no/such/key");
+        let error = std::io::Error::from(scene.worker().listen(ANY_PORT).unwrap_err());
+        assert_eq!(error.kind(), std::io::ErrorKind::NotFound);
     });
 }
 
