@@ -131,6 +131,9 @@ fn switches_lists_and_keys_read_in_any_usual_spelling() {
     for text in ["ALL", "shm,self,mlx5,verbs,tcp", " TCP Loopback , SHM,Verbs MLX5"] {
         assert_eq!(with("transports", text), Ok(default()), "{text:?}");
     }
+    for text in ["^tcp,verbs,mlx5", "^ TCP, ^verbs mlx5"] {
+        assert_eq!(with("transports", text), with("transports", "self,shm"), "{text:?}");
+    }
     assert_eq!(with("transports", "self"), Ok(default().transports([TransportKind::Loopback])));
     assert_eq!(with("tcp_ports", " 7000 - 7001"), Ok(default().tcp_ports(7000..=7001)));
     assert_eq!(with("tcp_ports", "7000"), Ok(default().tcp_ports(7000..=7000)));
@@ -165,6 +168,7 @@ fn a_bad_value_is_named_with_what_is_valid() {
         ("tcp_advertise", "0.0.0.0", "wildcard", "IP addresses"),
         ("net_devices", ",", "no device", "list of devices"),
         ("peer_timeout", "1s", "too small", "from 2s to 1h"),
+        ("transports", "^", "no transport", "leave those out"),
         ("transports", ",", "no transport", "loopback, shm"),
     ] {
         assert_says(with(key, value), &[key, &format!("{value:?}"), cause, valid]);

@@ -66,6 +66,7 @@ fn a_fault_in_a_file_is_named_with_its_line() {
         (b"spin = 50", &["line 1", "\"50\" for spin", "it needs one of the units"]),
         (b"transports = 'smh'", &["line 1", "did you mean shm?"]),
         (b"\n\nspin = 50us", &["line 3", "quote"]),
+        (b"tcp_ports = 7000-7099", &["line 1", "written as in `spin = \"50us\"`"]),
         (b"spin = 0\nSPIN = '1s'", &["line 2", "spin is set twice"]),
         (b"spin = 2026-01-01", &["line 1", "is not text"]),
         (&utf16, &["it is not UTF-8"]),
@@ -122,6 +123,11 @@ fn the_doctor_fails_for_what_is_broken() {
     let (is_ok, report) = doctor(&[("BELLWIRE_SHM_DIR", "/no/such/place")]);
     assert!(!is_ok && report.contains("BROKEN shm") && report.contains("ok tcp"), "{report}");
     assert!(report.contains("/no/such/place"), "{report}");
+    let (is_ok, report) = doctor(&[("BELLWIRE_LISTENER_KEY_FILE", "/dev/null")]);
+    assert!(
+        !is_ok && report.contains("BROKEN listener key") && report.contains("needs 16"),
+        "{report}"
+    );
     let (is_ok, report) = doctor(&[("BELLWIRE_RDMA_DEVICES", "no_such_adapter")]);
     assert!(
         !is_ok && report.contains("BROKEN verbs") && report.contains("absent mlx5"),

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::units::{parse_time, print_time};
-use super::{ByteSize, ParseError, TransportSet};
+use super::{ByteSize, ParseError, TransportKind, TransportSet};
 use crate::address::MAX_SOCKETS;
 
 /// How a setting is read, printed and checked. Each value that passes `check` is printed as text
@@ -211,7 +211,14 @@ impl Format for Transports {
         if text.eq_ignore_ascii_case("all") {
             return Ok(TransportSet::all());
         }
-        items(text).map(str::parse).collect()
+        let Some(unwanted) = text.strip_prefix('^') else {
+            return items(text).map(str::parse).collect();
+        };
+        let unwanted: TransportSet = items(unwanted)
+            .map(|it| it.trim_start_matches('^').parse())
+            .collect::<Result<_, _>>()?;
+        require(!unwanted.is_empty(), "it names no transport")?;
+        Ok(TransportKind::ALL.iter().copied().filter(|&kind| !unwanted.contains(kind)).collect())
     }
 
     fn print(&self, &set: &TransportSet) -> String {
@@ -223,7 +230,10 @@ impl Format for Transports {
     }
 
     fn valid(&self) -> String {
-        format!("all, or a comma-separated list from {}", TransportSet::all().join(", "))
+        format!(
+            "all, or a comma-separated list from {}, after a ^ to leave those out",
+            TransportSet::all().join(", ")
+        )
     }
 }
 

@@ -1,6 +1,7 @@
 //! `bellwire doctor`: what on this machine is broken, slow or absent, and how to mend it.
 
 use std::io::{self, Write};
+use std::net::Ipv4Addr;
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
@@ -37,6 +38,7 @@ pub(crate) fn run() -> Result<()> {
         ("userfaultfd", monitor(&settings)),
         ("huge pages", huge_pages()),
         ("NUMA", numa()),
+        ("listener key", listener_key(&settings)),
         ("RDMA devices", rdma(&adapters, info(TransportKind::Verbs))),
     ];
     let exchanges = transports.iter().map(|info| (info.kind.name(), transport(info, &settings)));
@@ -69,7 +71,7 @@ fn names_in(directory: &str) -> Vec<String> {
 fn descriptors() -> Finding {
     match getrlimit(Resource::Nofile).current {
         Some(limit) if limit < DESCRIPTORS => Advice(
-            format!("the limit is {limit}, and each peer takes up to three"),
+            format!("the limit is {limit}, and each peer takes up to four"),
             "Raise `ulimit -n`, or LimitNOFILE in a systemd unit.",
         ),
         Some(limit) => Good(format!("the limit is {limit}")),
@@ -110,7 +112,7 @@ fn monitor(settings: &Settings) -> Finding {
     }
     Advice(
         "RDMA must register ordinary memory anew for each large message".into(),
-        "Turn `memory_monitor` on, use Linux 5.11 or later, and let a container call userfaultfd.",
+        "Turn `memory_monitor` on, use Linux 5.15 (6.10 on AArch64), and let a container call userfaultfd.",
     )
 }
 
@@ -135,6 +137,16 @@ fn numa() -> Finding {
             "Pin processes that talk much to one node, near their adapter, as with numactl.",
         ),
     }
+}
+
+/// Nothing reads the key until a program listens or dials.
+fn listener_key(settings: &Settings) -> Finding {
+    if settings.list().any(|it| it.key == "listener_key_file" && it.value == "none") {
+        return Absent("none, so a listener lets anybody ask to connect".into());
+    }
+    let settings = settings.clone().transports([TransportKind::Tcp]).net_devices(["lo"]);
+    let listen = || Context::with_settings(settings)?.worker()?.listen((Ipv4Addr::LOCALHOST, 0));
+    listen().map_or_else(|error| Broken(error.to_string()), |_| Good("it can be used".into()))
 }
 
 fn rdma(adapters: &[String], verbs: Option<&TransportInfo>) -> Finding {
