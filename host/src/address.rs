@@ -67,6 +67,14 @@ pub(crate) enum Doorway {
     Directory = 2,
 }
 
+impl Doorway {
+    /// One that this release does not know leads nowhere.
+    pub(crate) fn from_byte(byte: u8) -> Self {
+        let mut known = [Self::Abstract, Self::Directory].into_iter();
+        known.find(|&it| it as u8 == byte).unwrap_or(Self::None)
+    }
+}
+
 /// What a peer needs to reach a worker. Pass it around as bytes or as text, by any means.
 ///
 /// It holds a secret: whoever has it can connect to the worker and write its shared memory.
@@ -267,10 +275,7 @@ impl Address {
     }
 
     pub(crate) fn doorway(&self) -> Doorway {
-        let known = [Doorway::Abstract, Doorway::Directory]
-            .into_iter()
-            .find(|&known| known as u8 == self.fields.doorway & !HAS_MLX5);
-        known.unwrap_or(Doorway::None)
+        Doorway::from_byte(self.fields.doorway & !HAS_MLX5)
     }
 }
 

@@ -77,7 +77,7 @@ impl Drop for Service {
 impl Desk {
     #[cold]
     fn serve(&self) {
-        while !os::wait_unless_rung(&self.listener.fd, &self.stop) {
+        while !os::wait_unless_rung(&self.listener.fd, &self.stop, None) {
             let mut callers = Vec::new();
             for _ in 0..MAX_CALLERS {
                 match self.listener.accept() {

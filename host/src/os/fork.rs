@@ -8,20 +8,15 @@ use std::mem::{self, ManuallyDrop};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU32};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
+use super::stir;
 use crate::lock::lock;
 
 /// How many forks lie between this process and the first that used Bellwire.
 static FORKS: AtomicU32 = AtomicU32::new(0);
-
-/// Every send and poll reads it, so nothing that is often written shares its cache line.
-#[repr(align(128))]
-struct Stirs(AtomicU64);
-
-static STIRS: Stirs = Stirs(AtomicU64::new(0));
 static PRIVATE_FDS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 type Fds = MutexGuard<'static, BTreeSet<RawFd>>;
@@ -64,25 +59,6 @@ pub(crate) fn watch_for_forks() -> io::Result<()> {
         0 => Ok(()),
         error => Err(io::Error::from_raw_os_error(error)),
     }
-}
-
-/// Sends every worker's next send and poll the long way, where it finds out what has happened. One
-/// test on the fast paths so serves all that is rare: a fork, a new connection, a transport in use.
-pub(crate) fn stir() {
-    // ORDERING: pairs with the load in `stirs_with_reasons`.
-    STIRS.0.fetch_add(1, Release);
-}
-
-/// How often the process has been stirred. It never reaches `u64::MAX`.
-#[inline(always)]
-pub(crate) fn stirs() -> u64 {
-    STIRS.0.load(Relaxed)
-}
-
-/// Like [`stirs`], and what was stored before each of them can be seen.
-pub(crate) fn stirs_with_reasons() -> u64 {
-    // ORDERING: pairs with the addition in `stir`.
-    STIRS.0.load(Acquire)
 }
 
 /// The process in which something was made.

@@ -5,16 +5,17 @@ mod maps;
 mod memory;
 mod network;
 mod process;
-mod signal;
 mod socket;
+mod stir;
 mod tcp;
 mod userfault;
+mod wait;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-pub(crate) use fork::{Native, Origin, stir, stirs, stirs_with_reasons, watch_for_forks};
+pub(crate) use fork::{Native, Origin, watch_for_forks};
 pub(crate) use maps::private_mappings;
 pub(crate) use memory::{Mapping, Pages, create_segment, discard, page_bytes};
 pub(crate) use network::{Interface, has_rdma_device, interfaces, machine};
@@ -22,12 +23,13 @@ pub(crate) use process::{
     barrier, descriptor_limit, open_pidfd, preemptions, read_process, register_for_barriers, spawn,
     write_process,
 };
-pub(crate) use signal::{
-    Alarm, Bell, Epoll, Interest, Monotonic, Vigil, has_ended, wait_readable, wait_unless_rung,
-};
 pub(crate) use socket::{Listener, Received, Socket, SocketName, inherited_socket};
+pub(crate) use stir::{stir, stirs, stirs_with_reasons};
 pub(crate) use tcp::{Acceptor, Stop, Stream};
 pub(crate) use userfault::Userfault;
+pub(crate) use wait::{
+    Alarm, Bell, Epoll, Interest, Monotonic, Vigil, has_ended, wait_readable, wait_unless_rung,
+};
 
 use crate::ByteSize;
 

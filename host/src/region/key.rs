@@ -105,9 +105,8 @@ impl Key {
     /// What the region's memory is handed over for, if it can be mapped.
     pub(crate) fn voucher(&self) -> Option<Voucher> {
         let Fields { doorway, context, secret, .. } = self.fields;
-        let mut doorways = [Doorway::Abstract, Doorway::Directory].into_iter();
-        let doorway = doorways.find(|&known| known as u8 == doorway)?;
-        Some(Voucher { doorway, context: context.get(), secret })
+        let doorway = Doorway::from_byte(doorway);
+        (doorway != Doorway::None).then(|| Voucher { doorway, context: context.get(), secret })
     }
 
     pub(super) fn exported(&self) -> Self {

@@ -15,8 +15,6 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-
 use super::{Inner, Owner, SharedWorker, lock};
 use crate::os::{self, Bell, Origin};
 use crate::{Error, Pending, Result};
@@ -144,10 +142,9 @@ impl Inner {
         let state = &wait.parker.state;
         // ORDERING: pairs with the swap in `wake`.
         if state.compare_exchange(AWAKE, POLLING, AcqRel, Relaxed).is_ok() {
-            let mut fds = [&self.descriptor, &self.bell.0].map(|fd| PollFd::new(fd, PollFlags::IN));
-            let left = wait.left().and_then(|left| Timespec::try_from(left).ok());
+            let left_ns = wait.left().and_then(|left| left.as_nanos().try_into().ok());
             // Whatever ends it, the driver looks again.
-            let _ = rustix::event::poll(&mut fds, left.as_ref());
+            os::wait_unless_rung(&self.descriptor, &self.bell, left_ns);
             let _ = state.compare_exchange(POLLING, AWAKE, Relaxed, Relaxed);
         }
     }

@@ -142,10 +142,10 @@ pub(crate) fn wait_readable(fd: impl AsFd, timeout_ns: Option<u64>) {
     let _ = event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout_ns.map(timespec).as_ref());
 }
 
-/// Returns when `fd` is readable, a signal comes or `bell` rings, and says whether it was the last.
-pub(crate) fn wait_unless_rung(fd: impl AsFd, bell: &Bell) -> bool {
+/// Like [`wait_readable`], but returns when `bell` rings too, and says whether it has.
+pub(crate) fn wait_unless_rung(fd: impl AsFd, bell: &Bell, timeout_ns: Option<u64>) -> bool {
     let mut fds = [PollFd::new(&fd, PollFlags::IN), PollFd::new(&bell.0, PollFlags::IN)];
-    event::poll(&mut fds, None).is_ok() && !fds[1].revents().is_empty()
+    event::poll(&mut fds, timeout_ns.map(timespec).as_ref()).is_ok() && !fds[1].revents().is_empty()
 }
 
 /// Whether a process has ended.
