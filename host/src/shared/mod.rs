@@ -37,8 +37,8 @@ struct Manual;
 
 /// A worker that many threads and tasks use at once. Clones share it, and the last drops it.
 ///
-/// Its futures are `Send`, borrow nothing of it, and run on any executor.
-/// A thread waits for one with [`block_on`](Self::block_on), which keeps no other from the worker.
+/// Its futures are `Send`, borrow nothing of it, and run on any executor. A thread waits for one with
+/// [`block_on`](Self::block_on), which keeps no other from the worker.
 ///
 /// ```
 /// let shared = bellwire::SharedWorker::new(bellwire::Context::new()?.worker()?)?;

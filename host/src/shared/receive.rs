@@ -253,8 +253,8 @@ impl SharedWorker {
     }
 
     /// The first value that `find` gives. It is asked again after any work of the worker's and any
-    /// use of its [lock](Self::lock), which suits a wait for a readable stream, but
-    /// not thousands of futures. It must not wait.
+    /// use of its [lock](Self::lock), which suits a wait for a readable stream, but not thousands of
+    /// futures. It must not wait.
     pub fn until<T, F: FnMut(&mut Worker) -> Option<T>>(
         &self,
         mut find: F,
