@@ -43,7 +43,7 @@ fn obey(scene: &Scene) -> bellwire::Result<()> {
     worker.send(server, DATA, mapped.key().as_bytes())?;
     worker.send(server, DATA, served.key().as_bytes())?;
     loop {
-        let order = worker.next_active()?;
+        let order = worker.recv_active()?;
         let (id, number) = (order.id(), order.header().read::<usize>().unwrap());
         let claimed = order.claim()?;
         let mut bytes = vec![0u8; claimed.envelope().len];
