@@ -1,6 +1,7 @@
 //! PMIx, which Open MPI's `mpirun` and `srun --mpi=pmix` serve. Its wire is private, so this loads
 //! their library.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
@@ -13,6 +14,7 @@ const LIBRARY: &str = "libpmix.so.2";
 const ADDRESS: &CStr = c"bellwire.address";
 const WHOLE_JOB: u32 = u32::MAX - 1;
 const GLOBAL_SCOPE: u8 = 3;
+const BOOL: u16 = 1;
 const STRING: u16 = 3;
 const UINT32: u16 = 14;
 
@@ -33,14 +35,29 @@ struct Value {
 
 #[repr(C)]
 union Data {
+    flag: bool,
     string: *const c_char,
     uint32: u32,
     widest: [usize; 3],
 }
 
+/// `pmix_info_t`.
+#[repr(C)]
+struct Directive {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+impl Directive {
+    fn enable(name: &CStr) -> Self {
+        let key = std::array::from_fn(|at| name.to_bytes().get(at).copied().unwrap_or(0));
+        Self { key, flags: 0, value: Value { kind: BOOL, data: Data { flag: true } } }
+    }
+}
+
 type Status = c_int;
-/// An array of `pmix_info_t`, which we never fill.
-type Options = *const c_void;
+type Options = *const Directive;
 
 #[derive(Debug)]
 struct Calls {
@@ -144,6 +161,11 @@ impl Found {
         // SAFETY: the kind names the field.
         self.data(STRING).map(|data| unsafe { data.string }).filter(|string| !string.is_null())
     }
+
+    fn text(&self) -> Option<String> {
+        // SAFETY: it is a C string, which we keep.
+        self.string().map(|string| unsafe { CStr::from_ptr(string) }.to_string_lossy().into())
+    }
 }
 
 impl Drop for Found {
@@ -177,27 +199,107 @@ impl Launcher for Client {
         self.calls.check(unsafe { (self.calls.commit)() }, "publish our address")
     }
 
-    /// It gathers no values, so a node fetches only those that its ranks ask for.
+    /// It brings every value to every node. Slurm serves a node's values only until its last rank has
+    /// ended, and a later request for one hangs.
     fn fence(&mut self) -> Result<()> {
-        // SAFETY: an empty list stands for the whole job, and there are no options.
-        let status = unsafe { (self.calls.fence)(ptr::null(), 0, ptr::null(), 0) };
+        let collect = Directive::enable(c"pmix.collect");
+        // SAFETY: an empty list stands for the whole job, and the one option outlives the call.
+        let status = unsafe { (self.calls.fence)(ptr::null(), 0, &raw const collect, 1) };
         self.calls.check(status, "meet the other ranks")
     }
 
     fn get(&mut self, rank: u32) -> Result<String> {
         let found = self.look_up(rank, ADDRESS, &format!("find the address of rank {rank}"))?;
-        let text = found.string().ok_or_else(|| failure("an address is not text"))?;
-        // SAFETY: it is a C string, which `found` keeps.
-        Ok(unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
+        found.text().ok_or_else(|| failure("an address is not text"))
     }
 
+    /// By name, since Slurm tells a rank the number of no node but its own.
     fn nodes(&mut self) -> Result<Option<Vec<u32>>> {
-        let node = |rank| self.look_up(rank, c"pmix.nodeid", "find a node").ok()?.number();
+        let mut lowest = HashMap::new();
+        let node = |rank| {
+            let name = self.look_up(rank, c"pmix.hname", "find a node").ok()?.text()?;
+            Some(*lowest.entry(name).or_insert(rank))
+        };
         Ok((0..self.size).map(node).collect())
     }
 
     fn leave(&mut self) -> Result<()> {
         // SAFETY: there are no options.
         self.calls.check(unsafe { (self.calls.finalize)(ptr::null(), 0) }, "leave the job")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    const NOT_FOUND: Status = -46;
+
+    thread_local! {
+        static HAS_COLLECTED: Cell<bool> = const { Cell::new(false) };
+    }
+
+    /// It reads the option by the offsets of PMIx's header.
+    unsafe extern "C" fn fence(_: *const Process, _: usize, first: Options, len: usize) -> Status {
+        // SAFETY: there is an option, with a C string as its key and a flag as its value.
+        HAS_COLLECTED.set(
+            len == 1
+                && unsafe {
+                    let value = first.byte_add(516usize.next_multiple_of(align_of::<usize>()));
+                    CStr::from_ptr(first.cast()) == c"pmix.collect"
+                        && value.cast::<u16>().read() == 1
+                        && value.byte_add(align_of::<usize>()).cast::<u8>().read() == 1
+                },
+        );
+        0
+    }
+
+    /// Slurm's answers to rank 0, with ranks dealt out to two nodes, once the other node has ended.
+    unsafe extern "C" fn get(
+        owner: &Process,
+        key: *const c_char,
+        _: Options,
+        _: usize,
+        found: &mut *mut Value,
+    ) -> Status {
+        let is_local = owner.rank.is_multiple_of(2);
+        // SAFETY: the key is a C string.
+        let text = match unsafe { CStr::from_ptr(key) }.to_bytes() {
+            b"pmix.hname" => [c"there", c"here"][usize::from(is_local)],
+            b"bellwire.address" if is_local || HAS_COLLECTED.get() => c"00",
+            _ => return NOT_FOUND,
+        };
+        // SAFETY: the new memory has room for a value.
+        unsafe {
+            *found = libc::malloc(size_of::<Value>()).cast();
+            found.write(Value { kind: STRING, data: Data { string: libc::strdup(text.as_ptr()) } });
+        }
+        0
+    }
+
+    #[test]
+    fn under_slurm_a_rank_knows_every_node_and_the_addresses_of_those_that_have_ended() {
+        extern "C" fn init(_: *mut Process, _: Options, _: usize) -> Status {
+            0
+        }
+        extern "C" fn put(_: u8, _: *const c_char, _: *const Value) -> Status {
+            0
+        }
+        extern "C" fn commit() -> Status {
+            0
+        }
+        extern "C" fn finalize(_: Options, _: usize) -> Status {
+            0
+        }
+        extern "C" fn describe(_: Status) -> *const c_char {
+            c"not found".as_ptr()
+        }
+        let calls = Calls { init, put, commit, fence, get, finalize, describe };
+        let mut client = Client { calls, us: Process { job: [0; 256], rank: 0 }, size: 5 };
+        client.fence().unwrap();
+        assert_eq!(client.nodes().unwrap().unwrap(), [0, 1, 0, 1, 0]);
+        assert_eq!(client.get(1).unwrap(), "00");
     }
 }

@@ -6,8 +6,7 @@ use super::pmi::Client;
 use super::{Job, Launcher};
 use crate::{Context, Result};
 
-/// Passes a word round the ranks of whatever job this process is in. CI also runs it under each
-/// launcher.
+/// Passes a word round the ranks of whatever job this process is in.
 #[test]
 fn each_rank_reaches_the_next() -> Result<()> {
     let (mut job, mut worker) = (Job::join()?, Context::new()?.worker()?);
