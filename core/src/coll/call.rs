@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::op::Reduction;
+use super::op::{Order, Reduction};
 use super::span::Place;
 use super::{Parts, Shape, Span};
 use crate::Misuse;
@@ -108,11 +108,6 @@ impl Call<'_> {
     pub(super) fn has_ranges(&self) -> bool {
         self.input_ranges.len() | self.output_ranges.len() != 0
     }
-
-    #[inline]
-    pub(super) fn commutes(&self) -> bool {
-        self.reduction.is_some_and(|it| it.commutes != 0)
-    }
 }
 
 /// A call that has been checked against its group and its buffers.
@@ -164,7 +159,7 @@ impl<'a> Task<'a> {
             inputs: Parts::default(),
             outputs: Parts::default(),
             item_bytes: call.unit(),
-            commutes: call.commutes(),
+            commutes: call.reduction.is_some_and(|it| it.order == Order::Any),
         };
         group.position_of(task.root).ok_or(Misuse::Rank)?;
         require(!kind.needs(Needs::REDUCTION) || call.reduction.is_some(), Misuse::NoReduction)?;

@@ -1,22 +1,22 @@
 //! Making a group from another, which is itself a collective.
 //!
-//! The members gather each other's choices, and find a context that is free on all of them.
+//! The members gather each other's choices, and find a context that is free on all of them. A barrier
+//! follows, since a failure can let a collective succeed on only some members. If any has passed the
+//! barrier, all know the new groups, so one that fails can tell those who would wait for it there.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::algorithms::{allgather, doubling};
+use super::algorithms::{allgather, barrier, doubling};
 use super::call::Task;
+use super::contexts::{self, Mask};
 use super::op::{BitOr, Reduction};
 use super::sort::sort;
-use super::tag::CONTEXTS;
 use super::team::mix;
-use super::{Call, Collectives, Failure, GroupId, Kind, Parts};
+use super::{Call, Collectives, Connect, Failure, GroupId, Kind, Parts};
 use crate::memory::ChunkSource;
 use crate::proto::{Completion, EndpointId, Platform, RequestId, Worker};
 use crate::{Error, Misuse};
 
-/// The contexts below this are the numbers that users choose.
-const FIRST_DERIVED: u16 = 1024;
 /// The completion's word for a member that joins no group.
 const NO_GROUP: u64 = u64::MAX;
 
@@ -87,36 +87,13 @@ struct Choice {
     position: u32,
 }
 
-type Mask = [u8; CONTEXTS / 8];
-
-/// The contexts that this worker's groups have.
-pub(super) struct Contexts {
-    used: Mask,
-    /// Whether a derivation is running, which may take any that is free.
-    is_offered: bool,
-}
-
-impl Default for Contexts {
-    fn default() -> Self {
-        Self { used: [0; _], is_offered: false }
-    }
-}
-
-fn is_free(used: &Mask, context: u16) -> bool {
-    used.get(usize::from(context / 8)).is_some_and(|byte| byte >> (context % 8) & 1 == 0)
-}
-
-impl Contexts {
-    /// The context for a number that a user has chosen, if it is free.
-    pub(super) fn chosen(&self, number: u32) -> Option<u16> {
-        u16::try_from(number).ok().filter(|&it| it < FIRST_DERIVED && is_free(&self.used, it))
-    }
-
-    pub(super) fn set_used(&mut self, context: u16, is_used: bool) {
-        if let Some(byte) = self.used.get_mut(usize::from(context / 8)) {
-            *byte = *byte & !(1 << (context % 8)) | u8::from(is_used) << (context % 8);
-        }
-    }
+/// The derivation that is running. There is only one, since it may take any context that is free.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Deriving {
+    /// The vacant entry that it has made room in.
+    pub(super) entry: Option<u32>,
+    /// How many of its steps come before the barrier.
+    gathering_steps: u32,
 }
 
 /// The scratch memory of a derivation starts with the contexts, and then has each member's choice.
@@ -132,18 +109,21 @@ impl<S: ChunkSource> Collectives<S> {
     /// # Errors
     ///
     /// As for [`start`](Self::start), or [`Misuse::TooManyGroups`] if another is being made.
-    pub fn start_derive<P: Platform>(
+    ///
+    /// # Safety
+    ///
+    /// As for `start`, without the buffers.
+    pub unsafe fn start_derive<P: Platform>(
         &mut self,
         worker: &mut Worker<P>,
         mut connect: impl FnMut(&mut Worker<P>, u32) -> Result<EndpointId, Error>,
         parent: GroupId,
         derivation: Derivation,
     ) -> Result<RequestId, Error> {
-        if self.contexts.is_offered {
+        if self.deriving.is_some() {
             return Err(Misuse::TooManyGroups.into());
         }
         let (index, request) = (self.running, self.enlist(worker, &mut connect, parent)?);
-        self.contexts.is_offered = true;
         let planned = self.reserve_group(parent).and(self.plan_deriving(index, derivation));
         self.launch(worker, &mut connect, index, planned);
         Ok(request)
@@ -154,7 +134,7 @@ impl<S: ChunkSource> Collectives<S> {
     fn reserve_group(&mut self, parent: GroupId) -> Result<(), Error> {
         let mut group = self.take_vacant()?;
         let made = self.group(parent).and_then(|parent| Ok(group.make_room(parent.members)?));
-        let index = *self.reserved.insert(group.id.index);
+        let index = *self.deriving.get_or_insert_default().entry.insert(group.id.index);
         *self.groups.at_mut(index).ok_or(Error::OutOfMemory)? = Some(group);
         made
     }
@@ -166,7 +146,10 @@ impl<S: ChunkSource> Collectives<S> {
         operation.derivation = Some(derivation);
         let (variant, choice) = derivation.choice(group.position, group.boundary);
         let team = group.shape().everyone().agreeing_on(variant);
-        let planned = Task::new(&Call::new(Kind::Barrier), group.shape(), None, 0);
+        let (reduction, deriving) =
+            (Some(Reduction::of::<u8, BitOr>()), self.deriving.get_or_insert_default());
+        let call = Call { reduction, ..Call::new(Kind::Allreduce) };
+        let planned = Task::new(&call, group.shape(), None, 0);
         let planned = planned.map_err(Error::from).and_then(|task| {
             operation.plan(&task, [0; 2], &mut |schedule| {
                 let used = schedule.scratch(size_of::<Mask>());
@@ -175,6 +158,8 @@ impl<S: ChunkSource> Collectives<S> {
                 let choices = Parts::even(choices, team.size(), 1);
                 allgather(schedule, team, choices.of(team.rank()), &choices);
                 doubling(schedule, team, used, used);
+                deriving.gathering_steps = schedule.steps();
+                barrier(schedule, team, 2);
             })
         });
         if let Some((used, choices)) = layout(operation.scratch(), team.size() as usize)
@@ -182,15 +167,14 @@ impl<S: ChunkSource> Collectives<S> {
         {
             (*used, *own) = (self.contexts.used, choice);
         }
-        operation.rewind((None, (&mut [][..]).into()), Some(Reduction::of::<u8, BitOr>()));
+        operation.rewind((None, (&mut [][..]).into()), reduction);
         planned
     }
 
     /// The word and the result with which a derivation ends.
     #[cold]
     pub(super) fn finish_deriving(&mut self, index: u32) -> (u64, Result<(), Error>) {
-        self.contexts.is_offered = false;
-        let reserved = self.reserved.take();
+        let reserved = self.deriving.take().and_then(|it| it.entry);
         let Some(Some(operation)) = self.operations.at(index) else { return (NO_GROUP, Ok(())) };
         let Some(Some(parent)) = self.groups.at(operation.group) else { return (NO_GROUP, Ok(())) };
         let ours = parent.shape().blame(parent.position, Error::OutOfMemory);
@@ -199,6 +183,35 @@ impl<S: ChunkSource> Collectives<S> {
             Ok(Ok(Some(id))) => ((u64::from(id.generation) << 32) | u64::from(id.index), Ok(())),
             Ok(Err(cause)) => Failure { cause, ..ours }.to_ending(),
             Err(failure) => failure.to_ending(),
+        }
+    }
+
+    /// If an operation that has been halted is a derivation that may yet succeed on others, makes our
+    /// new group only to fail it.
+    #[cold]
+    pub(super) fn fail_offspring<P: Platform>(
+        &mut self,
+        worker: &mut Worker<P>,
+        connect: Connect<'_, Worker<P>>,
+        index: u32,
+    ) {
+        if let Some(Some(operation)) = self.operations.at(index)
+            && operation.derivation.is_some()
+            && let Some(Deriving { entry, gathering_steps }) = self.deriving
+            && operation.has_started(gathering_steps)
+            && let Some(Some(parent)) = self.groups.at(operation.group)
+            && let Some(failure) = parent.failure
+            && let culprit = parent.shape().member(failure.culprit())
+            && let Ok(Some(id)) = self.build(index, entry)
+            && let Ok(group) = self.group(id)
+        {
+            let fault = match group.members.iter().position(|it| Some(it.id) == culprit) {
+                Some(position) => (position as u32, failure.cause),
+                None => (group.position, Error::Abandoned),
+            };
+            self.fail(worker, connect, id.index, fault);
+            // It has just been made.
+            let _ = self.free_group(id);
         }
     }
 
@@ -212,8 +225,7 @@ impl<S: ChunkSource> Collectives<S> {
             let (derivation, stem) = (operation.derivation?, operation.stem);
             let (_, ours) = derivation.choice(parent.position, parent.boundary);
             let (used, choices) = layout(operation.scratch(), parent.members.get().len())?;
-            let Some(context) = (FIRST_DERIVED..CONTEXTS as u16).find(|&it| is_free(used, it))
-            else {
+            let Some(context) = contexts::first_free(used) else {
                 return Some(Err(Misuse::TooManyGroups.into()));
             };
             sort(choices);

@@ -9,10 +9,10 @@ use core::fmt;
 use super::group::Group;
 use super::operation::Fault;
 use super::team::distances;
-use super::{Collectives, Connect, Event, GroupId, tag};
+use super::{Collectives, Connect, Event, GroupId, Root, tag};
 use crate::Error;
 use crate::memory::ChunkSource;
-use crate::proto::{Completion, EndpointId, Platform, RequestId, SendBuffer, Worker};
+use crate::proto::{Completion, EndpointId, Filter, Platform, RequestId, SendBuffer, Worker};
 
 /// In a group of up to this many, all are neighbours. In a larger one, those are that lie a power of
 /// two apart round the ring, so that it takes about 2 log n deaths to cut one off.
@@ -49,6 +49,10 @@ impl Failure {
         })
     }
 
+    pub(super) fn culprit(self) -> Root {
+        if self.is_remote { Root::Remote(self.rank) } else { Root::Local(self.rank) }
+    }
+
     pub(super) fn to_ending(self) -> (u64, Result<(), Error>) {
         ((u64::from(self.is_remote) << 32) | u64::from(self.rank), Err(self.cause))
     }
@@ -80,13 +84,13 @@ impl<S: ChunkSource> Group<S> {
         worker.discard(message).ok()?;
         Some(tag::culprit(envelope.tag))
     }
+}
 
-    /// Drops what has come for a group that has failed, which frees its senders and their credit.
-    fn sweep<P: Platform>(&self, worker: &mut Worker<P>) {
-        while let Ok(Some((message, _))) = worker.claim(self.notices().anything()) {
-            // It has just been claimed.
-            let _ = worker.discard(message);
-        }
+/// Drops what has come for a group that has failed, which frees its senders and their credit.
+fn sweep<P: Platform>(worker: &mut Worker<P>, context: u16) {
+    while let Ok(Some((message, _))) = worker.claim(tag::anything_in(context)) {
+        // It has just been claimed.
+        let _ = worker.discard(message);
     }
 }
 
@@ -118,18 +122,21 @@ impl<S: ChunkSource> Collectives<S> {
         worker: &mut Worker<P>,
         mut connect: impl FnMut(&mut Worker<P>, u32) -> Result<EndpointId, Error>,
     ) -> bool {
+        if !matches!(worker.probe(Filter::ANY.on(tag::CHANNEL)), Ok(Some(_))) {
+            return false;
+        }
         let mut has_news = false;
         for index in 0..self.groups.len() as u32 {
             let Some(Some(group)) = self.groups.at(index) else { break };
-            if group.failure.is_some() {
-                group.sweep(worker);
-            } else if !group.is_vacant()
+            if group.failure.is_none()
+                && !group.is_vacant()
                 && let Some(fault) = group.take_notice(worker)
             {
                 self.fail(worker, &mut connect, index, fault);
                 has_news = true;
             }
         }
+        self.contexts.failed().for_each(|context| sweep(worker, context));
         has_news
     }
 
@@ -146,6 +153,7 @@ impl<S: ChunkSource> Collectives<S> {
         let Some(group) = group.filter(|group| group.failure.is_none()) else { return };
         let failure = group.shape().blame(culprit, cause);
         group.failure = Some(failure);
+        self.contexts.note_failure(group.context);
         let (shape, everyone) = (group.shape(), group.shape().everyone());
         self.registry.all(&group.stack).notify(u32::MAX, &shape, Event::Failed(failure));
 
@@ -218,17 +226,26 @@ impl<S: ChunkSource> Collectives<S> {
     ///
     /// Unless it is interrupted it also waits a while for our notices, since its caller may exit next.
     #[cold]
-    pub(super) fn wind_down<P: Platform>(&mut self, worker: &mut Worker<P>, index: u32) -> bool {
+    pub(super) fn wind_down<P: Platform>(
+        &mut self,
+        worker: &mut Worker<P>,
+        connect: Connect<'_, Worker<P>>,
+        index: u32,
+    ) -> bool {
         let Some(Some(operation)) = self.operations.at_mut(index) else { return false };
         let is_new = !operation.is_halted;
         if is_new {
             operation.halt(worker);
+            self.fail_offspring(worker, connect, index);
         }
+        let Some(Some(operation)) = self.operations.at_mut(index) else { return false };
         let has_moved = operation.wind_down(worker);
         let may_end = operation.is_over()
             && (self.notices.get().is_empty() || worker.interruption(operation.request).is_some());
         if may_end {
-            self.groups.at(operation.group).into_iter().flatten().for_each(|it| it.sweep(worker));
+            if let Some(Some(group)) = self.groups.at(operation.group) {
+                sweep(worker, group.context);
+            }
             self.end(worker, index);
         }
         is_new || has_moved || may_end

@@ -33,7 +33,7 @@
 //! call.reduction = Some(Reduction::of::<u8, Sum>());
 //! let mut totals = [1, 2, 3];
 //! let in_place = (None, (&mut totals[..]).into());
-//! // SAFETY: the buffer is left alone until the request has completed.
+//! // SAFETY: both the buffer and `collectives` are kept for this worker until the request has ended.
 //! let request = unsafe { collectives.start(&mut worker, connect, group, &call, in_place) }?;
 //! let completion = loop {
 //!     if let Some(completion) = worker.take(request) {
@@ -48,6 +48,7 @@
 
 mod algorithms;
 mod call;
+mod contexts;
 mod derive;
 mod failure;
 mod group;
@@ -56,6 +57,7 @@ pub mod op;
 mod operation;
 mod provider;
 mod repeat;
+mod roll;
 mod route;
 mod run;
 mod schedule;
@@ -76,10 +78,12 @@ pub use schedule::Schedule;
 pub use span::{Parts, Span};
 pub use team::{Peer, Team};
 
-use self::derive::Contexts;
-use self::group::{Group, Roll};
+use self::contexts::Contexts;
+use self::derive::Deriving;
+use self::group::Group;
 use self::operation::Operation;
 use self::provider::Registry;
+use self::roll::Roll;
 use crate::array::Array;
 use crate::memory::ChunkSource;
 use crate::proto::{EndpointId, RequestId};
@@ -88,8 +92,7 @@ use crate::{Error, Misuse};
 /// Gives the endpoint of a [`Member`] by its `id`. It is asked when a schedule first needs one.
 type Connect<'a, W> = &'a mut dyn FnMut(&mut W, u32) -> Result<EndpointId, Error>;
 
-/// The groups of one worker, and their collectives that are running. Give every call that same
-/// worker, and drop this only when that could be dropped, since it lends memory to it.
+/// The groups of one worker, and their collectives that are running. Give every call that same worker.
 pub struct Collectives<S: ChunkSource> {
     /// Those that are running come first. The others keep their steps and their scratch memory.
     operations: Array<Option<Operation<S>>, S>,
@@ -98,8 +101,7 @@ pub struct Collectives<S: ChunkSource> {
     notices: Roll<Option<RequestId>, S>,
     notice_timer: RequestId,
     groups: Array<Option<Group<S>>, S>,
-    /// The vacant entry that a running derivation has made room in.
-    reserved: Option<u32>,
+    deriving: Option<Deriving>,
     contexts: Contexts,
     registry: Registry,
 }
@@ -113,8 +115,8 @@ impl<S: ChunkSource> Collectives<S> {
             notices: Roll::new(source.clone()),
             notice_timer: RequestId::NONE,
             groups: Array::new(source),
-            reserved: None,
-            contexts: Contexts::default(),
+            deriving: None,
+            contexts: Contexts::NONE,
             registry: Registry::default(),
         }
     }
@@ -186,7 +188,8 @@ impl<S: ChunkSource> Collectives<S> {
 
     /// Takes an entry out of the table, for [`open`](Self::open) to put back.
     fn take_vacant(&mut self) -> Result<Group<S>, Error> {
-        let is_free = |it: &Group<S>| it.is_vacant() && Some(it.id.index) != self.reserved;
+        let reserved = self.deriving.and_then(|it| it.entry);
+        let is_free = |it: &Group<S>| it.is_vacant() && Some(it.id.index) != reserved;
         let is_vacant = |entry: &Option<Group<S>>| entry.as_ref().is_none_or(is_free);
         let taken = self.groups.iter().take_while(|entry| !is_vacant(entry));
         let index = taken.fold(0u32, |index, _| index.wrapping_add(1));
@@ -198,24 +201,21 @@ impl<S: ChunkSource> Collectives<S> {
     /// Puts an entry back, and makes a group of it if its members have been `listed`.
     fn open(&mut self, group: Group<S>, listed: Result<(), Error>) -> Result<GroupId, Error> {
         let group = self.groups.at_mut(group.id.index).ok_or(Error::OutOfMemory)?.insert(group);
-        // Even if it stays vacant, since its context is no longer that of the group that failed.
-        group.failure = None;
         listed.and_then(|()| group.survey())?;
         group.id.generation = group.id.generation.wrapping_add(1);
-        (group.is_held, group.sequence) = (true, 0);
+        (group.is_held, group.sequence, group.failure) = (true, 0, None);
         group.stack = self.registry.stack_for(&group.shape());
-        self.contexts.set_used(group.context, true);
+        self.contexts.take(group.context);
         self.registry.all(&group.stack).notify(u32::MAX, &group.shape(), Event::Enabled);
         Ok(group.id)
     }
 
-    /// Messages for a group that has failed may come at any time, so its context stays in use.
     #[cold]
     fn close_if_vacant(&mut self, index: u32) {
         if let Some(Some(group)) = self.groups.at(index)
             && group.is_vacant()
         {
-            self.contexts.set_used(group.context, group.failure.is_some());
+            self.contexts.release(group.context);
             self.registry.all(&group.stack).notify(u32::MAX, &group.shape(), Event::Disabled);
         }
     }

@@ -36,8 +36,16 @@ pub(super) type Combine = fn(&mut [u8], &[u8]);
 pub struct Reduction {
     pub(super) combine: Combine,
     pub(super) item_bytes: usize,
-    /// 0 or 1. With a `bool`, a call's `None` would be stored as a byte and loaded as a word, which stalls.
-    pub(super) commutes: usize,
+    pub(super) order: Order,
+}
+
+/// How operands may be taken. With a `bool`, a call's `None` would be stored as a byte and loaded as a
+/// word, which stalls. Neither is 0, which stands for that `None` in a call's key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
+pub(super) enum Order {
+    ByRank = 1,
+    Any = 2,
 }
 
 impl Reduction {
@@ -48,7 +56,7 @@ impl Reduction {
 
     /// A reduction by a function that works like [`combine`].
     pub const fn new(combine: fn(&mut [u8], &[u8]), item_bytes: usize, commutes: bool) -> Self {
-        Self { combine, item_bytes, commutes: commutes as usize }
+        Self { combine, item_bytes, order: if commutes { Order::Any } else { Order::ByRank } }
     }
 }
 

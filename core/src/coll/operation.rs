@@ -42,8 +42,9 @@ impl Key {
     #[inline(always)]
     pub(super) fn new(group: GroupId, call: &Call<'_>, (input, output): Buffers) -> Self {
         let (Root::Local(root) | Root::Remote(root)) = call.root;
-        let flags = [call.commutes(), matches!(call.root, Root::Remote(_)), call.has_ranges()];
-        let manner = flags.into_iter().fold(call.kind as u64, |bits, it| bits << 1 | u64::from(it));
+        let what = (call.kind as u64) << 2 | call.reduction.map_or(0, |it| it.order as u64);
+        let flags = [matches!(call.root, Root::Remote(_)), call.has_ranges()];
+        let manner = flags.into_iter().fold(what, |bits, it| bits << 1 | u64::from(it));
         Self([
             u64::from(group.generation) << 32 | u64::from(group.index),
             manner << 32 | u64::from(root),
@@ -123,7 +124,7 @@ impl<S: ChunkSource> Operation<S> {
             limits: [input_len, output_len, 0],
             scratch_start: 0,
             is_receiving: false,
-            item_bytes: task.item_bytes,
+            item_bytes: if task.kind.needs(Needs::REDUCTION) { task.item_bytes } else { 0 },
             position: task.group.position,
             members: task.group.members.len() as u32,
             terms: mix(task.kind as u32, root.unwrap_or(0).into()),
@@ -188,6 +189,10 @@ impl<S: ChunkSource> Operation<S> {
     #[inline]
     pub(super) fn is_over(&self) -> bool {
         self.settled == self.len
+    }
+
+    pub(super) fn has_started(&self, step: u32) -> bool {
+        step < self.next
     }
 
     /// A shortcut to [`rewind`](Self::rewind) and [`go_on`](Self::go_on) while no other collective is

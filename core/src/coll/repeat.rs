@@ -21,13 +21,16 @@ impl<S: ChunkSource> Collectives<S> {
     /// returns `false`. It returns no request if it has succeeded by then. If it `may_spin`, it watches
     /// for a short message by itself first, for as long as a thousand polls that find nothing.
     ///
+    /// It is cut to fit the `bellwire` crate, and may change in any release.
+    ///
     /// # Errors
     ///
     /// As for `start`.
     ///
     /// # Safety
     ///
-    /// As for `start`.
+    /// As for `start`. Neither `connect` nor `poll` unwinds, since messages may be under way.
+    #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn run<P: Platform>(
         &mut self,

@@ -12,7 +12,7 @@ use super::tag::{self, Stem};
 use super::{Connect, Span};
 use crate::Error;
 use crate::memory::ChunkSource;
-use crate::proto::{EndpointId, Platform, RecvBuffer, RequestId, SendBuffer, Worker};
+use crate::proto::{EndpointId, Envelope, Platform, RecvBuffer, RequestId, SendBuffer, Worker};
 
 pub(super) struct Route<'a, 'b, P: Platform, S: ChunkSource> {
     pub(super) worker: &'a mut Worker<P>,
@@ -74,18 +74,13 @@ impl<P: Platform, S: ChunkSource> Route<'_, '_, P, S> {
         fault: &mut Option<Fault>,
     ) -> bool {
         let request = core::mem::replace(&mut step.request, RequestId::NONE);
+        let agrees = |it: Envelope| tag::check_of(it.tag) == step.check && it.len == step.span.len;
         let cause = match self.worker.take_success(request).map(|it| it.envelope) {
-            Some(it) if tag::check_of(it.tag) == step.check && it.len == step.span.len => {
-                return true;
-            }
+            Some(it) if agrees(it) => return true,
             Some(_) => Error::Mismatch,
             None => match self.worker.take(request).map(|it| (it.result, it.envelope)) {
                 Some((Err(cause), _)) if cause != Error::Truncated => cause,
-                Some((Ok(()), it))
-                    if tag::check_of(it.tag) == step.check && it.len == step.span.len =>
-                {
-                    return true;
-                }
+                Some((Ok(()), it)) if agrees(it) => return true,
                 _ => Error::Mismatch,
             },
         };

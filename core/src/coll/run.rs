@@ -30,6 +30,9 @@ impl<S: ChunkSource> Collectives<S> {
     ///
     /// The input is lent as for [`SendBuffer::from_raw`](crate::proto::SendBuffer::from_raw), and
     /// the output, which is initialised, as for a [`RecvBuffer`](crate::proto::RecvBuffer::from_raw).
+    /// Our own scratch memory is lent too. So until the request has ended, every call is given this
+    /// worker, nothing else ends the request, and `self` is dropped only once the worker has
+    /// [shut down](Worker::shut_down).
     #[inline(never)]
     pub unsafe fn start<P: Platform>(
         &mut self,
@@ -167,7 +170,7 @@ impl<S: ChunkSource> Collectives<S> {
         let Some(Some(operation)) = self.operations.at_mut(index) else { return false };
         let Some(Some(group)) = self.groups.at(operation.group) else { return false };
         if group.failure.is_some() {
-            return self.wind_down(worker, index);
+            return self.wind_down(worker, connect, index);
         }
         let route = Route { worker, connect, group, stem: operation.stem };
         // SAFETY: `start` was lent the buffers until the request ends, which is after the last step.
@@ -188,7 +191,7 @@ impl<S: ChunkSource> Collectives<S> {
         };
         let group = operation.group;
         self.fail(worker, connect, group, fault);
-        self.wind_down(worker, index);
+        self.wind_down(worker, connect, index);
         true
     }
 

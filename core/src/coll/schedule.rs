@@ -92,6 +92,7 @@ pub struct Schedule<'a> {
     pub(super) scratch_start: usize,
     /// Whether a receive has started since the last wait.
     pub(super) is_receiving: bool,
+    /// The unit of its reduction, or 0 if it has none.
     pub(super) item_bytes: usize,
     pub(super) position: u32,
     pub(super) members: u32,
@@ -159,7 +160,7 @@ impl Schedule<'_> {
     }
 
     /// Waits, and replaces each item of `left` by its reduction with that of `right`, which is as
-    /// long and apart from it.
+    /// long and apart from it. Only a collective that reduces has this step.
     pub fn combine(&mut self, left: Span, right: Span) {
         if left.is_empty() && right.is_empty() {
             return self.wait();

@@ -113,6 +113,19 @@ impl<'a> Parts<'a> {
         Self { whole, ..self }
     }
 
+    /// Where some ranks' parts lie in `row`, when they are put there one after the other.
+    pub(super) fn packed(
+        &self,
+        mut row: Span,
+        ranks: impl Iterator<Item = u32>,
+    ) -> impl Iterator<Item = (u32, Span)> {
+        ranks.map(move |rank| {
+            let room;
+            (room, row) = row.split_at(self.of(rank).len);
+            (rank, room)
+        })
+    }
+
     /// The sum of some ranks' lengths.
     pub(super) fn total(&self, ranks: impl Iterator<Item = u32>) -> usize {
         ranks.fold(0, |sum, rank| sum.saturating_add(self.of(rank).len))

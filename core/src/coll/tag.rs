@@ -46,6 +46,10 @@ pub(super) fn culprit(tag: u64) -> (u32, Error) {
     (((tag & POSITION) >> 16) as u32, cause.unwrap_or(Error::Unreachable))
 }
 
+pub(super) fn anything_in(context: u16) -> Filter {
+    Filter::masked(Stem::new(context, 0).0, u64::MAX << 52).on(CHANNEL)
+}
+
 impl Stem {
     #[inline]
     pub(super) fn new(context: u16, number: u16) -> Self {
@@ -71,10 +75,5 @@ impl Stem {
     #[inline]
     pub(super) fn notices(self) -> Filter {
         Filter::masked(self.0 | NOTICE, !(DETAIL | POSITION)).on(CHANNEL)
-    }
-
-    /// Every message in the context.
-    pub(super) fn anything(self) -> Filter {
-        Filter::masked(self.0, u64::MAX << 52).on(CHANNEL)
     }
 }

@@ -143,7 +143,7 @@ impl Spec {
         self.ours(if member < self.sides[0] && self.sides[1] != 0 { self.sides[0] } else { 0 })
     }
 
-    fn is_uneven(&self) -> bool {
+    pub(crate) fn is_uneven(&self) -> bool {
         matches!(self.kind, Gatherv | Scatterv | Allgatherv | Alltoallv | ReduceScatterv)
     }
 

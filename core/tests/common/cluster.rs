@@ -6,12 +6,12 @@ use std::ptr::NonNull;
 
 use bellwire_core::Error;
 use bellwire_core::coll::op::{Reduction, Sum};
-use bellwire_core::coll::{Call, Collectives, Failure, GroupId, Member, NodeAware, Standard};
+use bellwire_core::coll::{Call, Collectives, Failure, GroupId, Kind, Member, NodeAware, Standard};
 use bellwire_core::proto::{Completion, EndpointId, Platform, Progress, RequestId, Worker};
 use fastrand::Rng;
 use zerocopy::IntoBytes;
 
-use super::cases::{Compose, Part, SIDES, Spec, specs};
+use super::cases::{Compose, Part, SIDES, Scale, Spec, specs};
 use super::heap::Heap;
 
 type Connect<P> = Box<dyn Fn(&mut Worker<P>, u32) -> Result<EndpointId, Error>>;
@@ -52,6 +52,18 @@ impl Running {
             assert!(output == expected, "item {:?} on worker {}: {spec:?}", wrong(), self.rank);
         })
     }
+}
+
+type Buffers = (Option<NonNull<[u8]>>, NonNull<[u8]>);
+
+pub(crate) fn arguments<'a>(spec: &Spec, part: &'a mut Part) -> (Call<'a>, Buffers) {
+    let mut call = Call::new(spec.kind);
+    (call.root, call.item_bytes) = (part.root, size_of::<u64>());
+    (call.input_ranges, call.output_ranges) = (&part.input_ranges, &part.output_ranges);
+    let reductions = [Reduction::of::<u64, Compose>(), Reduction::of::<u64, Sum>()];
+    call.reduction = Some(reductions[usize::from(spec.commutes)]);
+    let input = part.input.as_ref().map(|input| NonNull::from(input.as_bytes()));
+    (call, (input, part.output.as_mut_bytes().into()))
 }
 
 impl<P: Platform> Cluster<P> {
@@ -98,13 +110,7 @@ impl<P: Platform> Cluster<P> {
         spec: &Spec,
         mut part: Part,
     ) -> Running {
-        let mut call = Call::new(spec.kind);
-        (call.root, call.item_bytes) = (part.root, size_of::<u64>());
-        (call.input_ranges, call.output_ranges) = (&part.input_ranges, &part.output_ranges);
-        let reductions = [Reduction::of::<u64, Compose>(), Reduction::of::<u64, Sum>()];
-        call.reduction = Some(reductions[usize::from(spec.commutes)]);
-        let input = part.input.as_ref().map(|input| NonNull::from(input.as_bytes()));
-        let buffers = (input, part.output.as_mut_bytes().into());
+        let (call, buffers) = arguments(spec, &mut part);
         let Rank { worker, collectives, .. } = &mut self.ranks[rank];
         // SAFETY: the vectors are kept until the request has ended, or its rank is never polled again.
         let request = unsafe { collectives.start(worker, &*self.connect, group, &call, buffers) };
@@ -144,6 +150,60 @@ impl<P: Platform> Cluster<P> {
         }
     }
 
+    /// Has the members make a blocking call in any order, and returns how many needed no request. Those
+    /// that have begun go on while a later one polls.
+    fn block(&mut self, members: &Members, spec: &Spec, rng: &mut Rng) -> u32 {
+        let mut order: Vec<_> = members.iter().zip(spec.parts()).collect();
+        rng.shuffle(&mut order);
+        let mut calls = Vec::new();
+        for (&(rank, group), mut part) in order {
+            let (call, buffers) = arguments(spec, &mut part);
+            let (before, rest) = self.ranks.split_at_mut(rank);
+            let (Rank { worker, collectives, .. }, after) = rest.split_first_mut().unwrap();
+            let (mut polls, connect) = (rng.u32(..20), &*self.connect);
+            let poll = |worker: &mut Worker<P>| {
+                for other in before.iter_mut().chain(&mut *after) {
+                    other.worker.poll();
+                    other.collectives.advance(&mut other.worker, connect);
+                }
+                worker.poll();
+                polls = polls.saturating_sub(1);
+                polls != 0
+            };
+            let (may_spin, call) = (rng.u8(..4) != 0, (group, &call));
+            // SAFETY: as in `start`.
+            match unsafe { collectives.run(worker, connect, may_spin, poll, call, buffers) } {
+                Ok(None) => assert!(part.output == part.expected, "worker {rank}: {spec:?}"),
+                request => calls.push(Running { rank, request: request.unwrap().unwrap(), part }),
+            }
+        }
+        for call in &calls {
+            assert_eq!(call.judge(spec, self.wait(call.rank, call.request)), Ok(()), "{spec:?}");
+        }
+        (members.len() - calls.len()) as u32
+    }
+
+    /// The short cases as blocking calls, each a few times over with the same lengths and other items.
+    fn repeat_short_cases(&mut self, rng: &mut Rng) {
+        let lens = |spec: &Spec| -> Vec<_> {
+            spec.parts()
+                .iter()
+                .map(|it| (it.input.as_ref().map(Vec::len), it.output.len()))
+                .collect()
+        };
+        for sides in [[2, 0], [3, 0], [4, 0], [7, 0], [3, 2]] {
+            let (members, mut shortcuts) = (self.group(sides, rng.u32(1..3), rng), 0);
+            let is_short = |it: &Spec| it.scale == Scale::Short || it.kind == Kind::Barrier;
+            for spec in specs(sides).into_iter().filter(|it| is_short(it) && !it.is_uneven()) {
+                let (wanted, others) = (lens(&spec), (0..).map(|seed| Spec { seed, ..spec }));
+                for spec in others.filter(|other| lens(other) == wanted).take(4) {
+                    shortcuts += self.block(&members, &spec, rng);
+                }
+            }
+            assert!(shortcuts != 0, "{sides:?}");
+        }
+    }
+
     /// Every case for groups of 1 to 17, on one node or on several, and between groups.
     pub(crate) fn run_every_case(&mut self, rng: &mut Rng) {
         for sides in (1..=17).map(|size| [size, 0]).chain(SIDES) {
@@ -155,6 +215,7 @@ impl<P: Platform> Cluster<P> {
                 self.ranks[rank].collectives.free_group(group).unwrap();
             }
         }
+        self.repeat_short_cases(rng);
         for stats in self.ranks.iter().map(|rank| rank.worker.stats()) {
             assert_eq!((stats.pending_requests, stats.unexpected_messages), (0, 0));
         }

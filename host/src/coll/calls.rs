@@ -5,7 +5,7 @@ use std::ops::Range;
 use bellwire_core::coll::op::Operator;
 use bellwire_core::coll::{Call, Kind, Root};
 
-use super::run::reduction;
+use super::reduction::reduction_by;
 use super::{Buffers, Collective, Group, Output};
 use crate::{Plain, Request, Result, Worker};
 
@@ -55,11 +55,6 @@ macro_rules! collectives {
             self.start_collective(group, &collectives!(@call $kind $($root)? $($rest)*), buffers)
         }
     )+};
-}
-
-#[inline(always)]
-fn reduction_by<T: Plain, O: Operator<T>>(_: O) -> bellwire_core::coll::op::Reduction {
-    reduction::<T, O>()
 }
 
 impl Worker {

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use bellwire_core::coll::{Derivation, GroupId, Member, Root};
 
-use super::state::{Entry, Groups};
+use super::directory::Entry;
+use super::state::Groups;
 use crate::sorted::sorted;
 use crate::worker::NoUnwinding;
 use crate::{Address, Cause, Endpoint, Misuse, Result, Worker};
@@ -102,19 +103,21 @@ impl Worker {
         position: u32,
     ) -> Result<Group> {
         let Groups { collectives, directory, .. } = self.groups_to_add_to()?;
-        let (nodes, entries): (Vec<_>, Vec<_>) = members.unzip();
-        let ids = u32::try_from(directory.entries.len()).map_err(|_| Cause::OutOfMemory)?..u32::MAX;
-        let members: Vec<_> = ids.zip(nodes).map(|(id, node)| Member::new(id, node)).collect();
-        let guard = NoUnwinding;
+        let members = members.map(|(node, entry)| Member::new(directory.enrol(entry), node));
+        let (members, guard) = (members.collect::<Vec<_>>(), NoUnwinding);
         let id = guard.end(collectives.add_group(number, &members, boundary, position))?;
-        directory.entries.extend(entries);
         self.handle_of(id)
     }
 
+    /// Takes charge of a new group.
     fn handle_of(&mut self, id: GroupId) -> Result<Group> {
         let worker = self.orphanage.number;
         Ok(self.with_groups(|groups, _| {
             let shape = groups.collectives.group(id)?;
+            groups.directory.hold(shape);
+            if groups.collectives.is_idle() {
+                groups.directory.tidy();
+            }
             let (local, remote_size) = (shape.local(), shape.remote().map_or(0, |it| it.size()));
             Ok(Group { id, worker, rank: local.rank(), size: local.size(), remote_size })
         })?)
@@ -186,12 +189,9 @@ impl Worker {
     fn derive(&mut self, parent: Group, derivation: Derivation) -> Result<Option<Group>> {
         let parent = self.id_of_group(parent)?;
         let request = self.with_groups(|groups, engine| {
-            groups.collectives.start_derive(
-                engine,
-                groups.directory.connector(),
-                parent,
-                derivation,
-            )
+            let connect = groups.directory.connector();
+            // SAFETY: a worker keeps its groups for its one engine, and leaks them if that does not shut down.
+            unsafe { groups.collectives.start_derive(engine, connect, parent, derivation) }
         })?;
         self.duties.is_busy = true;
         let id = Derivation::outcome(self.completion(request).ok_or(Cause::Forked)?)?;
@@ -223,6 +223,9 @@ impl Worker {
     /// [`Cause::StaleHandle`].
     pub fn free_group(&mut self, group: Group) -> Result<()> {
         let id = self.id_of_group(group)?;
-        Ok(self.with_groups(|groups, _| groups.collectives.free_group(id))?)
+        Ok(self.with_groups(|groups, _| {
+            groups.directory.release(groups.collectives.group(id)?);
+            groups.collectives.free_group(id)
+        })?)
     }
 }

@@ -6,8 +6,10 @@
 mod buffers;
 mod calls;
 mod company;
+mod directory;
 mod group;
 mod packed;
+mod reduction;
 mod run;
 mod state;
 mod trace;

@@ -2,7 +2,6 @@
 
 use std::ptr::NonNull;
 
-use bellwire_core::coll::op::{Operator, Reduction, combine};
 use bellwire_core::coll::{Call, Failure};
 use bellwire_core::proto::{Completion, Progress, RequestId};
 use zerocopy::IntoBytes;
@@ -33,23 +32,6 @@ impl sealed::Kind for Collective {
     fn judge(completion: Completion) -> Result<()> {
         Failure::check(completion).map_err(Error::Collective)
     }
-}
-
-/// The reduction of `T` by `O`, with the widest vectors that this CPU has.
-pub(super) fn reduction<T: Plain, O: Operator<T>>() -> Reduction {
-    fn best<T: Plain, O: Operator<T>>(left: &mut [u8], right: &[u8]) {
-        #[cfg(target_arch = "x86_64")]
-        if left.len() >= 256 && is_x86_feature_detected!("avx2") {
-            #[target_feature(enable = "avx2")]
-            fn wide<T: Plain, O: Operator<T>>(left: &mut [u8], right: &[u8]) {
-                combine::<T, O>(left, right);
-            }
-            // SAFETY: the CPU has just been found to have the feature.
-            return unsafe { wide::<T, O>(left, right) };
-        }
-        combine::<T, O>(left, right);
-    }
-    Reduction::new(best::<T, O>, size_of::<T>(), O::COMMUTES)
 }
 
 type Lent = (Option<NonNull<[u8]>>, NonNull<[u8]>);
@@ -97,7 +79,8 @@ impl Worker {
     ) -> Result<RequestId, Cause> {
         let id = self.id_of_group(group)?;
         self.with_groups(|groups, engine| {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller's promise. A worker keeps its groups for its one engine, and leaks
+            // them if that does not shut down.
             unsafe {
                 groups.collectives.start(engine, groups.directory.connector(), id, call, lent)
             }
@@ -145,7 +128,7 @@ impl Worker {
             #[inline(always)]
             |groups| {
                 let (engine, connect) = (&mut self.engine, groups.directory.connector());
-                // SAFETY: the caller's promise.
+                // SAFETY: as in `start_lent`, and `Groups::with` lets nothing unwind.
                 unsafe { groups.collectives.run(engine, connect, may_spin, poll, (id, call), lent) }
             },
         );

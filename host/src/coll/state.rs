@@ -3,13 +3,13 @@
 use bellwire_core::coll::{Collectives, NodeAware, Provider, Standard};
 
 use super::company::Company;
+use super::directory::Directory;
 use super::trace::Trace;
-use crate::launch::Job;
 use crate::os::{Native, Pages};
 use crate::settings::{ProviderRules, Verdict};
-use crate::transports::{Destination, Engine};
+use crate::transports::Engine;
 use crate::worker::NoUnwinding;
-use crate::{Address, Cause, Endpoint, Error, Refusal, Result, Worker};
+use crate::{Cause, Result, Worker};
 
 pub(crate) struct Groups {
     pub(super) collectives: Collectives<Pages>,
@@ -17,56 +17,6 @@ pub(crate) struct Groups {
     pub(super) company: Company,
     /// Of every provider that has been offered, even if the settings leave it out.
     names: Vec<&'static str>,
-}
-
-/// The members of all a worker's groups, by their numbers.
-#[derive(Default)]
-pub(super) struct Directory {
-    pub(super) entries: Vec<Entry>,
-    pub(super) job: Option<Job>,
-}
-
-#[derive(Clone)]
-pub(super) enum Entry {
-    /// A rank of the job, whose launcher has its address.
-    Rank(u32),
-    Address(Box<Address>),
-    /// It is kept when it ends, so that its cause is not mistaken for a refusal.
-    Endpoint(Endpoint),
-}
-
-impl Directory {
-    /// The endpoint of a member, which is connected on first use.
-    pub(super) fn connect(&mut self, engine: &mut Engine, member: u32) -> Result<Endpoint> {
-        let entry = self.entries.get_mut(member as usize).ok_or(Cause::StaleHandle)?;
-        let address = match &*entry {
-            &Entry::Endpoint(endpoint) => return Ok(endpoint),
-            Entry::Address(address) => Address::clone(address),
-            &Entry::Rank(rank) => self.job.as_mut().ok_or(Cause::StaleHandle)?.address(rank)?,
-        };
-        let endpoint = engine.connect(&Destination::Worker(address))?;
-        *entry = Entry::Endpoint(endpoint);
-        Ok(endpoint)
-    }
-
-    /// [`connect`](Self::connect) as the engine's collectives want it.
-    #[inline(always)]
-    pub(super) fn connector(&mut self) -> impl FnMut(&mut Engine, u32) -> Result<Endpoint, Cause> {
-        |engine, member| self.connect(engine, member).map_err(cause_of)
-    }
-}
-
-/// A collective can carry only a cause, so the details go to the log.
-#[cold]
-fn cause_of(error: Error) -> Cause {
-    error.cause().unwrap_or_else(|| {
-        log!(Warn, "a member of a group is out of reach: {error}");
-        Cause::Refused(if error.is_lack() {
-            Refusal::OutOfResources
-        } else {
-            Refusal::NoSuchWorker
-        })
-    })
 }
 
 impl Groups {

@@ -31,7 +31,7 @@ impl Provider for Trace {
         let before = schedule.steps();
         beneath.plan(task, schedule);
         schedule.report_end();
-        let (kind, steps) = (task.kind, schedule.steps() - before);
+        let (kind, steps) = (task.kind, schedule.steps().saturating_sub(before));
         let (input, output) = (task.input.len(), task.output.len());
         tell(
             &task.group,

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use super::Group;
-use super::state::Entry;
+use super::directory::Entry;
 use crate::launch::Job;
 use crate::{Context, Result, Worker};
 

@@ -37,18 +37,15 @@ pub(super) fn plan(schedule: &mut Schedule<'_>, task: &Task<'_>, ours: Team<'_>,
         }
         (Kind::ReduceScatter | Kind::ReduceScatterv, _) => {
             // The sides divide the same number of items, each in its own way.
-            let packed = reduce::pack(schedule, ours, inputs).0;
+            let (packed, own) = reduce::pack(schedule, ours, inputs);
             let given = reduced(schedule, packed);
             swap(schedule, given, packed);
             if is_speaker {
-                let mut rest = packed.split_at(output.len()).1;
-                for rank in ours.others() {
-                    let part;
-                    (part, rest) = rest.split_at(inputs.of(rank).len());
+                for (rank, part) in inputs.packed(packed.split_at(own.len()).1, ours.others()) {
                     schedule.send(ours.peer(rank), part);
                     super::pace(schedule, rank);
                 }
-                schedule.copy(packed.split_at(output.len()).0, output);
+                schedule.copy(own, output);
             } else {
                 schedule.recv(ours.peer(0), output);
             }
@@ -92,21 +89,14 @@ pub(super) fn plan(schedule: &mut Schedule<'_>, task: &Task<'_>, ours: Team<'_>,
 fn allgather(schedule: &mut Schedule<'_>, task: &Task<'_>, ours: Team<'_>, theirs: Team<'_>) {
     let (outputs, ranks) = (&task.outputs, 0..theirs.size());
     let packed = schedule.scratch(outputs.total(ranks.clone()));
-    let each = |schedule: &mut Schedule<'_>, step: &dyn Fn(&mut Schedule<'_>, u32, Span)| {
-        ranks.clone().fold(packed, |rest, rank| {
-            let (part, rest) = rest.split_at(outputs.of(rank).len());
-            step(schedule, rank, part);
-            rest
-        });
-    };
     schedule.send(theirs.peer(0), task.input);
     if ours.rank() == 0 {
-        each(schedule, &|schedule, rank, part| {
+        for (rank, part) in outputs.packed(packed, ranks.clone()) {
             schedule.recv(theirs.peer(rank), part);
             super::pace(schedule, rank);
-        });
+        }
     }
     schedule.wait();
     rooted::broadcast(schedule, ours.agreeing_on(outputs.digest(theirs.size())), packed);
-    each(schedule, &|schedule, rank, part| schedule.copy(part, outputs.of(rank)));
+    outputs.packed(packed, ranks).for_each(|(rank, part)| schedule.copy(part, outputs.of(rank)));
 }

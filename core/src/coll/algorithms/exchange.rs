@@ -24,7 +24,7 @@ fn disseminate(schedule: &mut Schedule<'_>, team: Team<'_>) {
 
 /// Each round's signals multiply the ranks that one has heard from by `radix`, a power of two. They go
 /// round the ring, or between partners where the size allows, since that needs half as many endpoints.
-pub(super) fn barrier(schedule: &mut Schedule<'_>, team: Team<'_>, radix: u32) {
+pub(in crate::coll) fn barrier(schedule: &mut Schedule<'_>, team: Team<'_>, radix: u32) {
     let (size, bits) = (team.size(), radix.trailing_zeros());
     for distance in distances(size).filter(|it| it.trailing_zeros().is_multiple_of(bits)) {
         let hops = (1..radix).map(|it| it.wrapping_mul(distance));
@@ -73,17 +73,15 @@ pub(in crate::coll) fn allgather(
         schedule.copy(input, outputs.of(team.rank()));
         return ring(schedule, team, outputs, false);
     }
-    let mut staged = schedule.scratch(bytes(size));
+    let staged = schedule.scratch(bytes(size));
     schedule.copy(input, staged.slice(0..input.len()));
     for distance in distances(size) {
         let given = staged.slice(0..bytes(distance.min(size.wrapping_sub(distance))));
         let taken = staged.slice(bytes(distance)..bytes(distance.wrapping_mul(2)));
         shift(schedule, team, distance, given, taken);
     }
-    for output in (0..size).map(|it| outputs.of(team.after(it))) {
-        let part;
-        (part, staged) = staged.split_at(output.len());
-        schedule.copy(part, output);
+    for (rank, part) in outputs.packed(staged, (0..size).map(|it| team.after(it))) {
+        schedule.copy(part, outputs.of(rank));
     }
 }
 

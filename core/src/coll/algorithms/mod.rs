@@ -12,7 +12,7 @@ mod nodes;
 mod reduce;
 mod rooted;
 
-pub(super) use self::exchange::allgather;
+pub(super) use self::exchange::{allgather, barrier};
 pub use self::nodes::NodeAware;
 use self::reduce::Operands;
 pub(super) use self::reduce::doubling;
@@ -55,7 +55,7 @@ impl Provider for Standard {
         let is_on_one_node = task.group.nodes().is_none();
         match task.kind {
             // On one node a message costs less than a round, above all where ranks take turns on a core.
-            Kind::Barrier => exchange::barrier(schedule, team, if is_on_one_node { 4 } else { 2 }),
+            Kind::Barrier => barrier(schedule, team, if is_on_one_node { 4 } else { 2 }),
             Kind::Broadcast => rooted::broadcast(schedule, team.rooted_at(root), output),
             Kind::Gather => rooted::gather(schedule, team, root, input, outputs),
             Kind::Gatherv => rooted::gather_directly(schedule, team, root, input, outputs),

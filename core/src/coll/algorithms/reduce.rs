@@ -263,10 +263,8 @@ pub(super) fn reduce_scatter(
 /// Copies every rank's part to scratch memory, in a row. Returns them all, and ours.
 pub(super) fn pack(schedule: &mut Schedule<'_>, team: Team<'_>, parts: &Parts<'_>) -> (Span, Span) {
     let packed = schedule.scratch(parts.total(0..team.size()));
-    let (mut rest, mut ours) = (packed, Span::EMPTY);
-    for rank in 0..team.size() {
-        let room;
-        (room, rest) = rest.split_at(parts.of(rank).len());
+    let mut ours = Span::EMPTY;
+    for (rank, room) in parts.packed(packed, 0..team.size()) {
         schedule.copy(parts.of(rank), room);
         ours = if rank == team.rank() { room } else { ours };
     }

@@ -1,6 +1,7 @@
 //! Groups that are made from others.
 
 use bellwire_core::coll::{Derivation, Failure, GroupId, Kind, Member};
+use bellwire_core::proto::RequestId;
 use bellwire_core::{Error, Misuse};
 use fastrand::Rng;
 
@@ -10,16 +11,24 @@ use crate::cluster::{Cluster, Members, Rank};
 use crate::seeds;
 use crate::trace::Machine;
 
+fn start(
+    cluster: &mut Cluster<Machine>,
+    (rank, group): (usize, GroupId),
+    how: Derivation,
+) -> Result<RequestId, Error> {
+    let Rank { worker, collectives, .. } = &mut cluster.ranks[rank];
+    // SAFETY: a rank keeps the two together, and drops its worker first.
+    unsafe { collectives.start_derive(worker, &*cluster.connect, group, how) }
+}
+
 fn derive(
     cluster: &mut Cluster<Machine>,
     members: &Members,
     how: &dyn Fn(usize) -> Derivation,
 ) -> Vec<Result<Option<GroupId>, Failure>> {
-    let start = |(position, &(rank, group)): (usize, &(usize, GroupId))| {
-        let Rank { worker, collectives, .. } = &mut cluster.ranks[rank];
-        (rank, collectives.start_derive(worker, &*cluster.connect, group, how(position)).unwrap())
-    };
-    let requests: Vec<_> = members.iter().enumerate().map(start).collect();
+    let requests = members.iter().enumerate();
+    let requests: Vec<_> =
+        requests.map(|(at, &it)| (it.0, start(cluster, it, how(at)).unwrap())).collect();
     requests
         .into_iter()
         .map(|(rank, request)| Derivation::outcome(cluster.wait(rank, request)))
@@ -101,14 +110,10 @@ fn a_lack_of_memory_at_any_point_of_a_derivation_fails_it_on_every_member() {
         let (mut cluster, _) = cluster(rng, 5);
         let members = cluster.group([5, 0], 3, rng);
         cluster.ranks[members[2].0].heap.fail_after(allocations);
-        let start = |&(rank, group): &(usize, GroupId)| {
-            let Rank { worker, collectives, .. } = &mut cluster.ranks[rank];
-            (
-                rank,
-                collectives.start_derive(worker, &*cluster.connect, group, Derivation::Duplicate),
-            )
-        };
-        let started: Vec<_> = members.iter().map(start).collect();
+        let started: Vec<_> = members
+            .iter()
+            .map(|&it| (it.0, start(&mut cluster, it, Derivation::Duplicate)))
+            .collect();
         let end = |(rank, request): (_, Result<_, _>)| cluster.wait(rank, request?).result;
         let ends: Vec<_> = started.into_iter().map(end).collect();
         if ends.iter().all(Result::is_ok) {
@@ -117,6 +122,82 @@ fn a_lack_of_memory_at_any_point_of_a_derivation_fails_it_on_every_member() {
         let cause = |rank| if rank == 2 { Error::OutOfMemory } else { Error::Abandoned };
         assert_eq!(ends, [0, 1, 2, 3, 4].map(|rank| Err(cause(rank))), "{allocations}");
     }
+}
+
+#[test]
+fn nobody_waits_in_a_new_group_for_a_member_whose_derivation_has_failed() {
+    let mut partial = [0; 2];
+    let is_usual = seeds::for_each(300, |seed| {
+        let rng = &mut Rng::with_seed(seed);
+        let size = rng.usize(3..=9);
+        let (mut cluster, net) = cluster(rng, size);
+        let members = cluster.group([size, 0], 1, rng);
+        // So that it has the same steps in fewer rounds, and more of them are near its end.
+        duplicate(&mut cluster, &members);
+        let how = |at: usize| Derivation::Split { color: Some(at as u32 % 2), key: 0 };
+        let requests: Vec<_> =
+            (0..size).map(|at| start(&mut cluster, members[at], how(at)).unwrap()).collect();
+        let (victim, dies) = (rng.usize(..size), rng.bool());
+        // It comes when the first is done, or at any time before.
+        let mut rounds = if rng.bool() { rng.u32(..40) } else { u32::MAX };
+        let has_ended = |cluster: &Cluster<Machine>, at: usize| {
+            cluster.ranks[members[at].0].worker.has_ended(requests[at])
+        };
+        while rounds != 0 && !(0..size).any(|at| has_ended(&cluster, at)) {
+            cluster.step();
+            rounds -= 1;
+        }
+        let rank = &mut cluster.ranks[members[victim].0];
+        rank.is_dead = dies;
+        rank.worker.interrupt(requests[victim]);
+        let finish = |cluster: &mut Cluster<Machine>, rank: usize, request| {
+            while !cluster.ranks[rank].worker.has_ended(request) {
+                if dies {
+                    net.borrow_mut().kill(members[victim].0);
+                }
+                cluster.step();
+            }
+            cluster.wait(rank, request)
+        };
+
+        let (mut barriers, mut has_failed) = (Vec::new(), [false; 2]);
+        for at in (0..size).filter(|&at| !dies || at != victim) {
+            let (rank, barrier) = (members[at].0, spec(Kind::Barrier, 1));
+            match Derivation::outcome(finish(&mut cluster, rank, requests[at])) {
+                Ok(group) => {
+                    let part = barrier.parts().remove(0);
+                    barriers.push((at, cluster.start((rank, group.unwrap()), &barrier, part)));
+                }
+                Err(failure) => {
+                    assert_eq!(failure.rank as usize, victim);
+                    has_failed[at % 2] = true;
+                }
+            }
+        }
+        for (at, call) in barriers {
+            let result = Failure::check(finish(&mut cluster, call.rank, call.request));
+            let has_victim = at % 2 == victim % 2;
+            assert_eq!(result.is_err(), has_failed[at % 2] || (dies && has_victim));
+            if let Err(failure) = result {
+                assert!(!has_victim || failure.rank as usize == victim / 2, "{failure}");
+                partial[usize::from(has_victim)] += u32::from(has_failed[at % 2]);
+            }
+        }
+    });
+    assert!(!is_usual || partial.iter().all(|&count| count > 10), "{partial:?}");
+}
+
+#[test]
+fn what_comes_late_for_a_failed_group_is_dropped_even_if_another_has_its_entry() {
+    let rng = &mut Rng::with_seed(1);
+    let (mut cluster, _) = cluster(rng, 3);
+    let failed = cluster.group([3, 0], 1, rng);
+    revoke(&mut cluster, failed[0]);
+    free(&mut cluster, &failed[..1]);
+    let later = cluster.group([3, 0], 1, rng);
+    cluster.run(&later, &[spec(Kind::Barrier, 3)]);
+    (0..100).for_each(|_| cluster.step());
+    assert!(cluster.ranks.iter().all(|rank| rank.worker.stats().unexpected_messages == 0));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use bellwire_core::{Error, Misuse};
 use fastrand::Rng;
 
 use crate::cases::{SCALES, SIDES, Scale, Spec, specs};
-use crate::cluster::{Cluster, Members, Rank, Running};
+use crate::cluster::{Cluster, Members, Rank, Running, arguments};
 use crate::common::Heap;
 use crate::net::{Address, Net, Port, Shared};
 use crate::seeds;
@@ -276,6 +276,23 @@ fn a_member_that_cannot_be_told_delays_an_error_only_for_a_while_and_hears_later
     let call = cluster.start(members[1], &barrier, second);
     let failure = Failure::check(cluster.wait(absent, call.request)).unwrap_err();
     assert_eq!((failure.rank, failure.cause), (0, Error::Abandoned));
+}
+
+#[test]
+fn a_call_without_a_reduction_does_not_get_the_steps_of_one_that_had_it() {
+    let rng = &mut Rng::with_seed(1);
+    let (mut cluster, _) = cluster(rng, 1);
+    let members = cluster.group([1, 0], 1, rng);
+    let spec = Spec { commutes: false, ..spec(Kind::Allreduce, 1) };
+    cluster.run(&members, &[spec]);
+    let mut part = spec.parts().remove(0);
+    let (mut call, buffers) = arguments(&spec, &mut part);
+    call.reduction = None;
+    let Rank { worker, collectives, .. } = &mut cluster.ranks[0];
+    // SAFETY: the vectors are kept until the request has ended.
+    let request =
+        unsafe { collectives.start(worker, &*cluster.connect, members[0].1, &call, buffers) };
+    assert_eq!(cluster.wait(0, request.unwrap()).result, Err(Misuse::NoReduction.into()));
 }
 
 #[test]

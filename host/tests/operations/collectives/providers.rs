@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use bellwire::coll::op::Sum;
 use bellwire::coll::{Beneath, Event, Kind, Provider, Schedule, Shape, Span, Task};
 use bellwire::{Context, Group, Misuse, Result, Settings, TransportKind, Worker};
 
@@ -36,7 +37,8 @@ impl Provider for Named {
         match (task.kind, task.input.len()) {
             (Kind::Allgather, 1) => schedule.copy(task.output, task.input),
             (Kind::Allgather, 2) => schedule.send(task.group.local().peer(1), Span::EMPTY),
-            (Kind::Allgather, 3) => schedule.combine(task.output, task.output),
+            (Kind::Allgather, 3) => schedule.combine(task.output, task.input),
+            (Kind::Allreduce, 1) => schedule.combine(task.output, task.output),
             _ => beneath.plan(task, schedule),
         }
     }
@@ -132,6 +134,8 @@ fn what_is_wrong_with_a_provider_or_a_rule_is_named() {
         let result = worker.allgather(group, (vec![1u8; len], vec![2; len]));
         assert_eq!(blame(result), (0, Misuse::BadStep.into()));
     }
+    let (mut worker, group, _) = alone("").unwrap();
+    assert_eq!(blame(worker.allreduce(group, &mut [1u8], Sum)), (0, Misuse::BadStep.into()));
 }
 
 #[test]

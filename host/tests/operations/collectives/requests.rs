@@ -1,9 +1,10 @@
 //! Collectives as ordinary requests, and groups.
 
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
 use bellwire::coll::op::Sum;
-use bellwire::coll::{Root, ranges};
+use bellwire::coll::{Beneath, Provider, Root, Schedule, Shape, Task, ranges};
 use bellwire::datatype::{DatatypeError, Pack, Slices, Strided, Unpack};
 use bellwire::{Cause, Filter, Misuse, SharedWorker, World};
 
@@ -106,6 +107,39 @@ fn groups_split_bridge_and_merge() {
         let (merged, mut ranks) = (worker.merge(inter, (!is_odd).into()).unwrap(), [0; 5]);
         worker.allgather(merged, (&[rank], &mut ranks)).unwrap();
         assert_eq!(ranks, [1, 3, 0, 2, 4]);
+    });
+}
+
+#[test]
+fn a_member_is_remembered_for_just_as_long_as_a_group_has_it() {
+    /// Declines every group, once it has seen how the worker has numbered its first member.
+    struct Watcher;
+    impl Provider for Watcher {
+        fn name(&self) -> &'static str {
+            "watcher"
+        }
+        fn version(&self) -> u32 {
+            1
+        }
+        fn priority(&self, group: &Shape<'_>) -> Option<i32> {
+            HIGHEST.fetch_max(group.member(Root::Local(0))?, Relaxed);
+            None
+        }
+        fn plan(&self, _: &Task<'_>, _: &mut Schedule<'_>, _: Beneath<'_>) {}
+    }
+    static HIGHEST: AtomicU32 = AtomicU32::new(0);
+
+    in_group(2, |mut worker, all| {
+        worker.add_provider(&Watcher).unwrap();
+        let heir = worker.duplicate(all).unwrap();
+        worker.free_group(all).unwrap();
+        for _ in 0..100 {
+            let alone = worker.group(1, &[worker.address().clone()]).unwrap();
+            worker.free_group(alone).unwrap();
+        }
+        let mut ranks = [0; 2];
+        worker.allgather(heir, (&[heir.rank()], &mut ranks)).unwrap();
+        assert_eq!((ranks, HIGHEST.load(Relaxed)), ([0, 1], 3));
     });
 }
 
