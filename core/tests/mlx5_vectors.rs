@@ -321,10 +321,12 @@ fn completions() {
         assert_eq!(vector["polled"], u8::from(completion.is_some()), "{vector}");
         assert_eq!(rig.record.read(0, 4), bytes(&vector["dbrec"]), "{vector}");
         let Some(completion) = completion else { continue };
+        if let Err(failure) = completion.operation() {
+            assert_eq!(failure.syndrome.code(), Some(slot[slot.len() - 9]), "{vector}");
+        }
 
         let mut wc = describe(&completion, vector.get("capacity").map_or(0, number))
             .unwrap_or_else(|Failure { syndrome, vendor_code, .. }| {
-                assert_eq!(syndrome.code(), Some(slot[slot.len() - 9]), "{vector}");
                 serde_json::json!({ "status": verbs_status(syndrome), "vendor_err": vendor_code })
             });
         (wc["qpn"], wc["wqe_index"]) = (completion.qpn().into(), completion.counter().into());

@@ -1,7 +1,7 @@
 //! Members that die, leave or disagree, as real processes.
 
 use bellwire::coll::op::Sum;
-use bellwire::{Address, Cause, Error, Group, Result, TransportKind, Worker};
+use bellwire::{Address, Cause, Error, Group, Result, Worker};
 
 use super::in_group;
 use crate::common::{self, Peer, Scene};
