@@ -53,7 +53,7 @@ impl Worker {
     ///
     /// # Errors
     ///
-    /// [`Error::Provider`], as for one that was built for another interface version.
+    /// [`Error::Provider`](crate::Error::Provider), as for one that was built for another interface version.
     pub fn add_provider(&mut self, provider: &'static dyn Provider) -> Result<()> {
         let verdict = self.provider_rules().verdict(provider.name(), true);
         self.groups_or_new()?.add(provider, verdict)

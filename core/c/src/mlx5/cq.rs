@@ -51,6 +51,7 @@ pub const BW_CQE_SCATTERED: u32 = 16;
 pub const BW_CQE_ROUTE_HEADER: u32 = 32;
 
 /// The syndrome of a request that was flushed because its queue pair had failed already.
+#[allow(dead_code, reason = "only the header uses it")]
 pub const BW_SYNDROME_FLUSHED: u32 = 0x05;
 /// The syndrome of a completion that makes no sense. It is the driver's own.
 pub const BW_SYNDROME_MALFORMED: u32 = 0x100;
