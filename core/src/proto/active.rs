@@ -96,9 +96,14 @@ impl<P: Platform> Active<'_, P> {
 impl<P: Platform> Drop for Active<'_, P> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(message) = self.stored {
+        // Out of line, or the drop would be, and the message would have to be built in memory.
+        #[inline(never)]
+        fn discard<P: Platform>(worker: &mut Worker<P>, message: MessageId) {
             // It is claimed, and only this value knows its handle.
-            let _ = self.worker.discard(message);
+            let _ = worker.discard(message);
+        }
+        if let Some(message) = self.stored {
+            discard(self.worker, message);
         }
     }
 }
@@ -242,21 +247,22 @@ impl<P: Platform> Worker<P> {
         if !self.has_active() {
             return None;
         }
-        let (arrival, stored) = match self.actives.queue.is_empty() {
-            true => (self.actives.in_place.take()?, None),
-            false => self.next_stored().map(|(arrival, message)| (arrival, Some(message)))?,
-        };
+        let stored = if self.actives.queue.is_empty() { None } else { Some(self.unshelve_next()?) };
+        let arrival = self.actives.in_place.take()?;
         Some(Active { worker: self, arrival, stored })
     }
 
+    /// Puts the oldest stored message in place. Returning it would cost the usual case a copy.
     #[inline(never)]
-    fn next_stored(&mut self) -> Option<(Arrival, MessageId)> {
+    fn unshelve_next(&mut self) -> Option<MessageId> {
+        self.shelve_arrival();
         let (id, envelope) = self.unshelve(self.actives.queue.head())?;
         let (header, payload) = self.messages.table.at(id.index())?.parts();
         // SAFETY: the bytes are in a pool or their entry, where they stay while `Active` borrows the worker.
         let [header, payload] =
             [header, payload].map(|view| unsafe { View::from_raw(view.as_ptr(), view.len()) });
-        Some((Arrival { envelope, header, payload }, id))
+        self.actives.in_place = Some(Arrival { envelope, header, payload });
+        Some(id)
     }
 
     /// Copies the message that was left in place, if the user has not taken it.
