@@ -31,10 +31,10 @@ fn finish<R: Pending>(worker: &mut Worker, other: &mut Worker, request: R) -> R:
 /// Connects two workers, and returns the endpoint of each.
 fn meet(ours: &mut Worker, theirs: &mut Worker) -> Result<(Endpoint, Endpoint)> {
     let to_us = theirs.connect(ours.address())?;
-    let (send, receive) = (theirs.start_send(to_us, 0, vec![1u8]), ours.start_recv(0, vec![0u8]));
-    let to_them = finish(ours, theirs, receive).0?.peer;
+    let (send, receive) =
+        (theirs.start_send_sync(to_us, 0, vec![1u8]), ours.start_recv(0, vec![0u8]));
     finish(theirs, ours, send).0?;
-    Ok((to_them, to_us))
+    Ok((finish(ours, theirs, receive).0?.peer, to_us))
 }
 
 impl Pair {
@@ -76,10 +76,8 @@ impl Pair {
         };
         let early = posts_first.then(|| post(ours));
         for tag in tags.clone().rev() {
-            while !theirs.try_send(*to_us, tag, &[tag]) {
-                ours.progress();
-                theirs.progress();
-            }
+            let send = theirs.start_send(*to_us, tag, vec![tag]);
+            finish(theirs, ours, send).0?;
         }
         while ours.progress() {}
         for (tag, receive) in (0..).zip(early.unwrap_or_else(|| post(ours))) {
