@@ -105,9 +105,9 @@ fn dropped_futures_lose_nothing_and_reorder_nothing() {
             let stream = || shared.recv_stream(peer, len, Fill::All);
             assert_pattern(seed, len, &impatiently(&shared, &mut drops[2], stream).unwrap());
         }
-        // One poll moves too few frames for the longest message, but a socket may bring all of it.
+        // One poll moves too few frames for the longest message, but a socket or a device may bring all of it.
         assert!(
-            scene.transport == bellwire::TransportKind::Tcp || !drops.contains(&0),
+            scene.transport != bellwire::TransportKind::Shm || !drops.contains(&0),
             "{drops:?}"
         );
         let read = |len, fill| shared.block_on(shared.recv_stream(peer, len, fill));

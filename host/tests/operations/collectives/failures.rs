@@ -72,7 +72,8 @@ fn every_survivor_of_a_kill_names_the_dead_even_as_the_others_exit() {
 #[test]
 fn a_member_may_do_its_part_and_exit_before_another_has_begun() {
     common::on_each_transport(|scene| {
-        for has_heard in [false, true] {
+        // Over verbs alone, a first send waits for its receiver's progress.
+        for &has_heard in scene.sized(&[false, true][..], &[true]) {
             let (mut worker, group, mut peers) = launch(scene, 1, |scene| {
                 let (mut worker, group) = join(scene);
                 (0..3).for_each(|word| worker.broadcast(group, 1, &mut [word + 40u64]).unwrap());
