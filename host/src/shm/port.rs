@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bellwire_core::transport::Link;
 use bellwire_core::transport::shm::{CopyError, Geometry, Identity, Inbox, News, Os, Shm};
 use bellwire_core::{Error as Cause, View};
+use bellwire_hal::Clock;
 
 use super::Service;
 use super::contact::Contact;
@@ -196,6 +197,10 @@ unsafe impl Os for Port {
 
     fn is_mapped(&self, address: u64) -> bool {
         Place::from_address(address).is_some()
+    }
+
+    fn now_ns(&self) -> Option<u64> {
+        Some(os::Monotonic.now_ns())
     }
 
     unsafe fn read(

@@ -1,9 +1,9 @@
-//! The sender's side of a fetch: exposed buffers, and writing the part that the receiver offers.
+//! The sender's side of a fetch: exposed buffers, and writing or relaying what the receiver asks for.
 //!
 //! A key is the buffer's address, and a word with the exposure's ticket above its index.
 
-use super::claim::Ticket;
-use super::wire::Plea;
+use super::claim::{Outcome, Ticket};
+use super::wire::{Control, Plea};
 use super::{CopyError, Os, Shm};
 use crate::View;
 use crate::array::Array;
@@ -54,6 +54,12 @@ impl<S: ChunkSource> Exposures<S> {
         let exposure = self.table.at(index).filter(|exposure| exposure.ticket == ticket)?;
         exposure.buffer.filter(|&(to, _)| to == link).map(|(_, buffer)| buffer)
     }
+
+    /// The bytes that a plea is for, if all of them are exposed to that peer.
+    fn part(&self, link: Link, plea: Plea) -> Option<View<'static>> {
+        let rest = self.find(link, plea.exposure)?.split_at(plea.offset.try_into().ok()?).1;
+        Some(rest.split_at(plea.len as usize).0).filter(|bytes| bytes.len() as u64 == plea.len)
+    }
 }
 
 impl<O: Os, S: ChunkSource> Shm<O, S> {
@@ -85,10 +91,7 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
             self.os.is_mapped(plea.address) || (!peer.refuses_writes && self.os.can_copy(link))
         })?;
         let outbox = peer.outbox.as_ref()?;
-        let rest =
-            self.exposures.find(link, plea.exposure)?.split_at(plea.offset.try_into().ok()?).1;
-        let bytes = Some(rest.split_at(plea.len as usize).0)
-            .filter(|bytes| bytes.len() as u64 == plea.len)?;
+        let bytes = self.exposures.part(link, plea)?;
         let claim = outbox.cell.offer(offer.into());
         claim.start_writing(ticket).then_some(())?;
         // SAFETY: the peer asked for this, and leaves the range to us until `finish_writing`.
@@ -96,6 +99,20 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
         claim.finish_writing(ticket, result.is_ok());
         outbox.notify(&mut self.os, link);
         peer.refuses_writes |= result == Err(CopyError::Denied);
+        Some(())
+    }
+
+    /// Sends what the receiver asks for in pieces, while there is room and it has not read them itself.
+    pub(super) fn relay(&mut self, link: Link, plea: Plea) -> Option<()> {
+        let (Plea { exposure, mut offset, .. }, (index, ticket)) = (plea, split(plea.exposure));
+        let (mut rest, claim) = (self.exposures.part(link, plea)?, self.inbox.exposure(index)?);
+        let outbox = self.peers.outbox(link)?;
+        let most = outbox.inbox.geometry().piece_bytes().max(1) as usize;
+        while !rest.is_empty() && claim.outcome(ticket) == Outcome::Open {
+            let (piece, after) = rest.split_at(most);
+            outbox.send_control(&mut self.os, link, Control::Piece { exposure, offset }, piece)?;
+            (rest, offset) = (after, offset.wrapping_add(piece.len() as u64));
+        }
         Some(())
     }
 }

@@ -71,6 +71,11 @@ impl Geometry {
     pub fn bytes(&self) -> Result<usize, InboxError> {
         Ok(Layout::new(self)?.bytes)
     }
+
+    /// The longest payload on a lane. Relayed pieces are this long, since long copies are quicker.
+    pub(super) fn piece_bytes(&self) -> u32 {
+        self.payload_bytes.max((self.lane_buffer_bytes / 64).min(32 << 10))
+    }
 }
 
 /// Why memory cannot be used as an inbox.
@@ -106,8 +111,8 @@ impl Layout {
             return Err(InboxError::TooLarge);
         }
         let shared = mpsc::Shape::new(geometry.shared_slots, payload_bytes)?;
-        let lane =
-            spsc::Shape::new(geometry.lane_slots, payload_bytes, geometry.lane_buffer_bytes)?;
+        let Geometry { lane_slots, lane_buffer_bytes, .. } = *geometry;
+        let lane = spsc::Shape::new(lane_slots, geometry.piece_bytes(), lane_buffer_bytes)?;
         let after = |start: usize, count: u32, each: usize| {
             let end = each.checked_mul(count as usize).and_then(|bytes| bytes.checked_add(start));
             end.and_then(|end| end.checked_next_multiple_of(APART_BYTES))

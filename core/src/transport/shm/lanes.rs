@@ -4,6 +4,7 @@
 //! runs a barrier. A sender marks itself busy before it reads the grant, so once it is seen not to
 //! be busy it will never write to that lane again, and the lane is free when it has been emptied.
 
+use super::choice::Choice;
 use super::peers::{Peer, Peers};
 use super::wire::Grant;
 use super::{Inbox, Os};
@@ -26,6 +27,7 @@ pub(super) struct Lane {
     /// The consumer's position at the last sweep, if there has been one since the offer.
     swept_at: Option<spsc::Position>,
     tenure: Tenure,
+    choice: Choice,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +75,10 @@ impl<S: ChunkSource> Lanes<S> {
     #[inline(always)]
     pub(super) fn get(&mut self, lane: u32) -> Option<&mut Lane> {
         self.table.at_mut(lane)?.as_mut()
+    }
+
+    pub(super) fn choice(&mut self, peer: &Peer) -> Option<&mut Choice> {
+        Some(&mut self.get(peer.lane?.into())?.choice)
     }
 
     pub(super) fn in_use(&self) -> u32 {
@@ -130,8 +136,9 @@ impl<S: ChunkSource> Lanes<S> {
         let (cell, consumer) = (inbox.cell(link)?, inbox.lane_consumer(lane)?);
         self.grants = self.grants.wrapping_add(1);
         let grant = Grant::new(lane, self.grants);
+        let choice = Choice::new(inbox.geometry().lane_buffer_bytes);
         *self.table.at_mut(lane)? =
-            Some(Lane { consumer, link, grant, swept_at: None, tenure: Tenure::Granted });
+            Some(Lane { consumer, link, grant, swept_at: None, tenure: Tenure::Granted, choice });
         self.free &= !bit(lane);
         self.taken |= bit(lane);
         // ORDERING: pairs with the load in `Outbox::send`, and follows the `free` in `retire`.

@@ -3,10 +3,11 @@
 //! Each worker has one [`Inbox`], which all its peers write. Quiet peers share a multi-producer
 //! ring there, so neither the cost of a poll nor the memory in use grows with their number. A busy
 //! peer gets a lane, a single-producer ring of its own, until it goes idle. Large buffers are copied
-//! once, half by each side, where the system allows it.
+//! once, half by each side, where the system allows it, or through the lane while that is quicker.
 //!
 //! The handshake, wake-ups and news of deaths come from an [`Os`].
 
+mod choice;
 mod claim;
 mod expose;
 mod inbox;
@@ -16,6 +17,8 @@ mod os;
 mod outbox;
 mod peers;
 mod pull;
+mod pulls;
+mod relay;
 mod sleep;
 mod wire;
 
@@ -55,7 +58,7 @@ pub struct Shm<O, S: ChunkSource> {
     lanes: lanes::Lanes<S>,
     peers: peers::Peers<S>,
     shared: mpsc::Consumer<'static>,
-    pulls: pull::Pulls<S>,
+    pulls: pulls::Pulls<S>,
     exposures: expose::Exposures<S>,
     naps: sleep::Naps,
     idle_ns: u64,
@@ -83,7 +86,7 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
             lanes: lanes::Lanes::new(source.clone(), inbox.geometry().lanes)?,
             peers: peers::Peers::new(source.clone()),
             shared: inbox.shared_consumer(),
-            pulls: pull::Pulls::new(source.clone()),
+            pulls: pulls::Pulls::new(source.clone()),
             exposures: expose::Exposures::new(source),
             naps: sleep::Naps::default(),
             idle_ns,
@@ -203,6 +206,12 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
             (Some(Control::Help { offer, ticket }), Some(plea)) => {
                 self.help(link, offer, Ticket::from_bits(ticket), plea);
             }
+            (Some(Control::Relay), Some(plea)) => _ = self.relay(link, plea),
+            (Some(Control::Piece { exposure, offset }), _) => {
+                if self.pulls.take_piece(link, exposure, offset, payload) {
+                    return self.step_pull().unwrap_or(Event::Worked);
+                }
+            }
             _ => return self.fail(link, Violation::UnknownFrame.into()).unwrap_or(Event::Worked),
         }
         Event::Worked
@@ -222,9 +231,11 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
         {
             return Some(event);
         }
-        self.unblock()
-            .or_else(|| self.wind_up())
-            .or_else(|| self.pulls.step(&self.inbox, &mut self.os, &mut self.peers))
+        self.unblock().or_else(|| self.wind_up()).or_else(|| self.step_pull())
+    }
+
+    fn step_pull(&mut self) -> Option<Event<'static>> {
+        self.pulls.step(&self.inbox, &mut self.os, &mut self.peers, &mut self.lanes)
     }
 
     /// Follows a look at the hot lane that found nothing, and returns whether no other has a frame.
@@ -396,7 +407,9 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
     ) -> Result<(), GetError> {
         let can_get = self.can_get(link) || self.os.is_mapped(key[0]);
         let peer = self.peers.get_mut(link).filter(|_| can_get).ok_or(GetError::Unavailable)?;
-        self.pulls.start(link, key, buffer, token).ok_or(GetError::Unavailable)?;
+        self.pulls
+            .start(&self.os, pull::Pull::new(link, key, buffer, token))
+            .ok_or(GetError::Unavailable)?;
         peer.pulls = peer.pulls.wrapping_add(1);
         Ok(())
     }

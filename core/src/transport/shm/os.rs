@@ -145,6 +145,12 @@ pub unsafe trait Os {
         false
     }
 
+    /// A monotonic clock. With one, the transport times `read` against a copy through a lane, and takes
+    /// the quicker.
+    fn now_ns(&self) -> Option<u64> {
+        None
+    }
+
     /// Fills `buffer` from `address` in the peer.
     ///
     /// # Errors

@@ -89,6 +89,22 @@ impl Outbox {
         self.is_unfenced && self.send_on_lane(os, link, push, || compiler_fence(SeqCst))
     }
 
+    /// Sends one of the transport's own frames, and returns `None` if there is no room.
+    #[inline(never)]
+    pub(super) fn send_control(
+        &mut self,
+        os: &mut impl Os,
+        link: Link,
+        control: Control,
+        payload: View<'_>,
+    ) -> Option<()> {
+        let (header, payload) = (control.header(), [payload, View::EMPTY]);
+        match self.send_fast(os, link, header, payload) {
+            true => Some(()),
+            false => self.send(os, link, header, payload).ok(),
+        }
+    }
+
     /// Sends by whichever ring is ours.
     pub(super) fn send(
         &mut self,

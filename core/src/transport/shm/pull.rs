@@ -2,22 +2,21 @@
 //!
 //! The receiver reads from the front of the buffer, and offers the back to the sender. If it gets
 //! there before the sender has taken the offer up, it retracts the offer and reads on, so a sender
-//! that is away computing delays nothing.
+//! that is away computing delays nothing. Or it has the sender [relay](super::relay) the buffer.
 
 use core::ptr::NonNull;
 
 use zerocopy::IntoBytes;
 
+use super::choice::{Choice, Way};
 use super::claim::{Outcome, Ticket};
 use super::inbox::OFFERS_PER_PEER;
-use super::peers::{Listed, Peer, Peers};
+use super::peers::{Listed, Peer};
+use super::relay::Relay;
 use super::wire::{Control, Plea};
 use super::{CopyError, Inbox, Os, expose};
 use crate::View;
-use crate::array::Array;
-use crate::list::{List, NIL, Node};
-use crate::memory::ChunkSource;
-use crate::transport::{Event, GetError, Key, Link};
+use crate::transport::{GetError, Key, Link};
 
 /// Less than this is not worth sharing.
 const SHARE_BYTES: usize = if cfg!(loom) { 2 } else { 24 << 10 };
@@ -35,16 +34,28 @@ struct Offer {
     start: usize,
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Plan {
+    Open,
+    /// By halves, for want of a choice.
+    Fixed,
+    /// The way that was chosen for this many bytes.
+    Chosen(Way, usize),
+}
+
 #[derive(Debug)]
-struct Pull {
-    link: Link,
-    token: u32,
+pub(super) struct Pull {
+    pub(super) link: Link,
+    pub(super) token: u32,
     key: Key,
     buffer: NonNull<u8>,
     /// The bytes from `front` to `end` are still to come.
     front: usize,
     end: usize,
+    /// Never together with `relay`.
     offer: Option<Offer>,
+    relay: Option<Relay>,
+    plan: Plan,
     is_alone: bool,
     error: Option<GetError>,
 }
@@ -53,13 +64,108 @@ struct Pull {
 unsafe impl Send for Pull {}
 
 impl Pull {
+    pub(super) fn new(link: Link, key: Key, buffer: NonNull<[u8]>, token: u32) -> Self {
+        Self {
+            link,
+            token,
+            key,
+            buffer: buffer.cast(),
+            front: 0,
+            end: buffer.len(),
+            offer: None,
+            relay: None,
+            plan: Plan::Open,
+            is_alone: false,
+            error: None,
+        }
+    }
+
+    /// Has it end as soon as the peer is not writing.
+    pub(super) fn stop(&mut self) {
+        self.error = Some(GetError::Unavailable);
+    }
+
+    /// Its way, which the first call settles. Memory that we map is always quickest by halves.
+    pub(super) fn way(&mut self, os: &impl Os, choice: Option<&mut Choice>) -> Way {
+        if let Plan::Open = self.plan {
+            self.plan = Plan::Fixed;
+            if let Some(choice) = choice.filter(|_| !os.is_mapped(self.key[0]))
+                && let Some(way) = choice.choose(self.end)
+            {
+                self.plan = Plan::Chosen(way, self.end);
+                self.relay = (way == Way::Relay).then(|| Relay::new(choice.is_cold()));
+            }
+        }
+        match self.plan {
+            Plan::Chosen(way, _) => way,
+            _ => Way::Halves,
+        }
+    }
+
+    /// Tells the choice how long it has taken, if that was asked.
+    pub(super) fn report(&self, choice: &mut Choice, ns: u64) {
+        if let Plan::Chosen(way, len) = self.plan {
+            if way == Way::Relay && self.relay.is_none() {
+                choice.note_absence();
+            }
+            choice.note(way, len, ns);
+        }
+    }
+
+    /// Copies a piece in, if it is the next of this fetch.
+    pub(super) fn take_piece(&mut self, exposure: u64, offset: u64, piece: View<'_>) -> bool {
+        let is_next =
+            (exposure, offset) == (self.key[1], self.front as u64) && self.error.is_none();
+        let Some(relay) = self
+            .relay
+            .as_mut()
+            .filter(|it| is_next && piece.len() <= it.asked.wrapping_sub(self.front))
+        else {
+            return false;
+        };
+        // SAFETY: what has been asked for is inside the buffer, and no peer writes one that is relayed.
+        unsafe { piece.copy_to_raw(self.buffer.as_ptr().add(self.front)) };
+        self.front = self.front.wrapping_add(piece.len());
+        relay.note_piece();
+        true
+    }
+
+    /// Asks the sender for its share. `ahead` bytes of the fetch before are yet to be relayed, and the
+    /// result is the same for the fetch after.
+    pub(super) fn ask_for_help(
+        &mut self,
+        inbox: &Inbox,
+        os: &mut impl Os,
+        peer: &mut Peer,
+        ahead: usize,
+    ) -> usize {
+        let Some(relay) = self.relay.as_mut().filter(|_| self.error.is_none()) else {
+            self.offer_half(inbox, os, peer);
+            return 0;
+        };
+        let ahead = |relay: &Relay| ahead.saturating_add(relay.asked.wrapping_sub(self.front));
+        while let Some(len) = relay.next_plea(self.end, ahead(relay))
+            && let Some(outbox) = &mut peer.outbox
+            && let plea = (Plea {
+                exposure: self.key[1],
+                offset: relay.asked as u64,
+                len: len as u64,
+                address: 0,
+            })
+            && outbox.send_control(os, self.link, Control::Relay, plea.as_bytes().into()).is_some()
+        {
+            relay.asked = relay.asked.wrapping_add(len);
+        }
+        ahead(relay).saturating_add(self.end.wrapping_sub(relay.asked))
+    }
+
     /// Whether nothing is left for us to do before the offered part.
     fn is_at_offer(&self, peer: &Peer, offer: Offer) -> bool {
         self.front == offer.start || self.error.is_some() || peer.outbox.is_none()
     }
 
     /// Whether it is waiting for a write that the peer has begun.
-    fn is_stuck(&self, inbox: &Inbox, peer: &Peer) -> bool {
+    pub(super) fn is_stuck(&self, inbox: &Inbox, peer: &Peer) -> bool {
         let (Some(offer), Some(cell)) = (self.offer, inbox.cell(self.link)) else { return false };
         self.is_at_offer(peer, offer)
             && !matches!(peer.listed, Listed::Ending { .. })
@@ -83,7 +189,7 @@ impl Pull {
         peer.offers &= !1u8.wrapping_shl(offer.index.into());
     }
 
-    fn ask_for_help(&mut self, inbox: &Inbox, os: &mut impl Os, peer: &mut Peer) {
+    fn offer_half(&mut self, inbox: &Inbox, os: &mut impl Os, peer: &mut Peer) {
         if self.error.is_none() && self.offer.is_none() && !self.is_alone {
             self.offer = self.make_offer(inbox, os, peer);
         }
@@ -103,13 +209,10 @@ impl Pull {
         let address = os.address_for(self.link, part)?;
         let plea =
             Plea { exposure: self.key[1], offset: offer.start as u64, len: len as u64, address };
-        let header = Control::Help { offer: offer.index, ticket: offer.ticket.bits() }.header();
+        let help = Control::Help { offer: offer.index, ticket: offer.ticket.bits() };
         inbox.cell(self.link)?.offer(index).open(offer.ticket);
         // A ticket is spent only if it is sent, so the peer's ring bounds how stale one can get.
-        let (outbox, payload) = (peer.outbox.as_mut()?, [plea.as_bytes().into(), View::EMPTY]);
-        if !outbox.send_fast(os, self.link, header, payload) {
-            outbox.send(os, self.link, header, payload).ok()?;
-        }
+        peer.outbox.as_mut()?.send_control(os, self.link, help, plea.as_bytes().into())?;
         peer.last_offer = offer.ticket;
         peer.offers |= 1u8.wrapping_shl(index);
         Some(offer)
@@ -138,7 +241,7 @@ impl Pull {
     }
 
     /// Copies one piece, and returns the result once nobody can write the buffer any more.
-    fn step(
+    pub(super) fn step(
         &mut self,
         inbox: &Inbox,
         os: &mut impl Os,
@@ -147,8 +250,14 @@ impl Pull {
         if peer.outbox.is_none() {
             self.error = Some(GetError::Unavailable);
         }
+        if let Some(relay) =
+            self.relay.as_mut().filter(|_| self.error.is_none() && self.front != self.end)
+        {
+            relay.is_overdue(|| os.now_ns()).then_some(())?;
+            self.relay = None;
+        }
         self.settle(inbox, peer);
-        self.ask_for_help(inbox, os, peer);
+        self.offer_half(inbox, os, peer);
         if self.error.is_none() {
             self.read(os, peer);
         }
@@ -162,116 +271,5 @@ impl Pull {
             return Some(Err(GetError::Unavailable));
         }
         Some(self.error.map_or(Ok(()), Err))
-    }
-}
-
-#[derive(Debug, Default)]
-struct Entry {
-    pull: Option<Pull>,
-    node: Node,
-}
-
-fn node(entry: &mut Entry) -> &mut Node {
-    &mut entry.node
-}
-
-/// The fetches under way, oldest first.
-#[derive(Debug)]
-pub(super) struct Pulls<S: ChunkSource> {
-    table: Array<Entry, S>,
-    active: List,
-    free: List,
-}
-
-impl<S: ChunkSource> Pulls<S> {
-    pub(super) fn new(source: S) -> Self {
-        Self { table: Array::new(source), active: List::EMPTY, free: List::EMPTY }
-    }
-
-    #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
-        self.active.is_empty()
-    }
-
-    pub(super) fn start(
-        &mut self,
-        link: Link,
-        key: Key,
-        buffer: NonNull<[u8]>,
-        token: u32,
-    ) -> Option<()> {
-        if self.free.is_empty() {
-            let len = self.table.len();
-            self.table.reserve(len.wrapping_add(8)).ok()?;
-            (len..self.table.len())
-                .for_each(|index| self.free.push(&mut self.table, index as u32, node));
-        }
-        let index = self.free.pop(&mut self.table, node)?;
-        let (buffer, end) = (buffer.cast(), buffer.len());
-        let pull = Pull {
-            link,
-            token,
-            key,
-            buffer,
-            front: 0,
-            end,
-            offer: None,
-            is_alone: false,
-            error: None,
-        };
-        self.table.at_mut(index)?.pull = Some(pull);
-        self.active.push(&mut self.table, index, node);
-        Some(())
-    }
-
-    /// Has a fetch end as soon as the peer is not writing.
-    pub(super) fn stop(&mut self, token: u32) {
-        let mut pulls = self.table.iter_mut().filter_map(|entry| entry.pull.as_mut());
-        if let Some(pull) = pulls.find(|pull| pull.token == token) {
-            pull.error = Some(GetError::Unavailable);
-        }
-    }
-
-    /// The oldest fetch that is not waiting for its peer. Each peer can hold up only a few.
-    fn first_ready(&self, inbox: &Inbox, peers: &Peers<S>) -> u32 {
-        let mut index = self.active.head();
-        while let Some(Entry { pull: Some(pull), node }) = self.table.at(index) {
-            if !peers.get(pull.link).is_some_and(|peer| pull.is_stuck(inbox, peer)) {
-                return index;
-            }
-            index = node.next();
-        }
-        NIL
-    }
-
-    pub(super) fn can_go_on(&self, inbox: &Inbox, peers: &Peers<S>) -> bool {
-        self.first_ready(inbox, peers) != NIL
-    }
-
-    /// Takes one step of one fetch.
-    pub(super) fn step(
-        &mut self,
-        inbox: &Inbox,
-        os: &mut impl Os,
-        peers: &mut Peers<S>,
-    ) -> Option<Event<'static>> {
-        let index = self.first_ready(inbox, peers);
-        // The next fetch makes its offer now too, or its sender would idle until this one had ended.
-        for index in [index, self.table.at(index)?.node.next()] {
-            if let Some(Entry { pull: Some(pull), .. }) = self.table.at_mut(index)
-                && let Some(peer) = peers.get_mut(pull.link).filter(|peer| peer.outbox.is_some())
-            {
-                pull.ask_for_help(inbox, os, peer);
-            }
-        }
-        let entry = self.table.at_mut(index)?;
-        let pull = entry.pull.as_mut()?;
-        let peer = peers.get_mut(pull.link)?;
-        let Some(result) = pull.step(inbox, os, peer) else { return Some(Event::Worked) };
-        peer.pulls = peer.pulls.wrapping_sub(1);
-        let token = entry.pull.take()?.token;
-        self.active.remove(&mut self.table, index, node);
-        self.free.push(&mut self.table, index, node);
-        Some(Event::Got(token, result))
     }
 }

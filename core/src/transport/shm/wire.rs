@@ -32,6 +32,15 @@ pub(super) enum Control {
         /// Its ticket.
         ticket: u32,
     },
+    /// The sender asks us for part of an exposed buffer in pieces. The payload is a [`Plea`] with no address.
+    Relay,
+    /// The payload is such a piece.
+    Piece {
+        /// The second word of the buffer's key.
+        exposure: u64,
+        /// Its low 48 bits.
+        offset: u64,
+    },
 }
 
 /// Which bytes to write, and where.
@@ -57,6 +66,8 @@ impl Control {
         match self {
             Self::Switch(grant) => [1 << 8, grant.0.into()],
             Self::Help { offer, ticket } => [(2 << 8) | (u64::from(offer) << 16), ticket.into()],
+            Self::Relay => [3 << 8, 0],
+            Self::Piece { exposure, offset } => [(4 << 8) | (offset << 16), exposure],
         }
     }
 
@@ -64,6 +75,8 @@ impl Control {
         match (kind >> 8) as u8 {
             1 => Some(Self::Switch(Grant(word as u32))),
             2 => Some(Self::Help { offer: (kind >> 16) as u8, ticket: word as u32 }),
+            3 => Some(Self::Relay),
+            4 => Some(Self::Piece { exposure: word, offset: kind >> 16 }),
             _ => None,
         }
     }
