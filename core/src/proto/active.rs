@@ -24,6 +24,8 @@ pub(super) struct Actives {
     /// those in the queue, and joins them before the transport is polled again.
     in_place: Option<Arrival>,
     pub(super) queue: List,
+    /// The oldest of the queue, on its way to the user.
+    unshelved: Option<Arrival>,
 }
 
 impl Actives {
@@ -248,20 +250,20 @@ impl<P: Platform> Worker<P> {
             return None;
         }
         let stored = if self.actives.queue.is_empty() { None } else { Some(self.unshelve_next()?) };
-        let arrival = self.actives.in_place.take()?;
+        let Actives { in_place, unshelved, .. } = &mut self.actives;
+        let arrival = if stored.is_some() { unshelved } else { in_place }.take()?;
         Some(Active { worker: self, arrival, stored })
     }
 
-    /// Puts the oldest stored message in place. Returning it would cost the usual case a copy.
+    /// Puts the oldest stored message in `unshelved`. Returning it would cost the usual case a copy.
     #[inline(never)]
     fn unshelve_next(&mut self) -> Option<MessageId> {
-        self.shelve_arrival();
         let (id, envelope) = self.unshelve(self.actives.queue.head())?;
         let (header, payload) = self.messages.table.at(id.index())?.parts();
         // SAFETY: the bytes are in a pool or their entry, where they stay while `Active` borrows the worker.
         let [header, payload] =
             [header, payload].map(|view| unsafe { View::from_raw(view.as_ptr(), view.len()) });
-        self.actives.in_place = Some(Arrival { envelope, header, payload });
+        self.actives.unshelved = Some(Arrival { envelope, header, payload });
         Some(id)
     }
 

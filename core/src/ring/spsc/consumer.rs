@@ -3,15 +3,13 @@
 use super::{Position, Ring, Shape};
 use crate::View;
 use crate::ring::prefetch::{self, Intent};
-use crate::ring::slot::Slot;
+use crate::ring::slot::{LINE_BYTES, Slot};
 use crate::ring::{Corrupt, Frame, Header, INLINE_BYTES, Region, ShapeError};
 use crate::sync::Ordering::{Acquire, Release};
 use crate::sync::Place;
 
 /// The most slots that a consumer takes before it frees them.
 const BATCH_SLOTS: u32 = 64;
-/// The longest payload whose lines a consumer polls. Each that it holds delays the producer a little.
-const WATCHED_BYTES: usize = 256;
 
 /// The end that reads.
 #[derive(Debug)]
@@ -73,12 +71,12 @@ impl<'a> Consumer<'a> {
         (slot.stamp().load(Acquire) == stamp).then_some(slot)
     }
 
-    /// Asks for the lines of the next payload, if one of `len` bytes is worth it. Done with each look at
-    /// the slot, this has them come together with the stamp, and not after it.
+    /// Asks for the next payload, if one of `len` bytes is a single line. Done with each look at the slot,
+    /// this has it come together with the stamp. Holding more lines would delay the producer.
     #[inline(always)]
     pub(crate) fn watch_payload(&self, len: u32) {
-        if len as usize > INLINE_BYTES && len as usize <= WATCHED_BYTES {
-            prefetch::lines(self.ring.spill_address(self.next.bytes), len as usize, Intent::Read);
+        if len as usize > INLINE_BYTES && len as usize <= LINE_BYTES {
+            prefetch::line(self.ring.spill_address(self.next.bytes), Intent::Read);
         }
     }
 
@@ -133,8 +131,9 @@ impl<'a> Consumer<'a> {
         // Any further ahead, a consumer that has caught up would take lines that are yet to be filled.
         prefetch::line(self.ring.slot(self.next.slots).address(), Intent::Read);
         if len > INLINE_BYTES {
-            self.next.bytes = self.next.bytes.wrapping_add(self.ring.footprint(len as u32));
-            if self.next.bytes.wrapping_sub(self.freed.bytes) >= self.ring.circle_bytes / 4 {
+            let bytes = self.ring.footprint(self.next.bytes, len as u32);
+            self.next.bytes = self.next.bytes.wrapping_add(bytes);
+            if (self.next.bytes ^ self.freed.bytes) >= self.ring.circle_bytes / 4 {
                 self.batch_end = self.next.slots;
             }
         }
@@ -163,8 +162,8 @@ impl<'a> Consumer<'a> {
         }
     }
 
-    /// Whether it is time to [`free`](Self::free). Until it is, less than a quarter of the ring is
-    /// held back, so a producer that has been caught up with has room for any frame.
+    /// Whether it is time to [`free`](Self::free). Until it is, what is held back lies in one quarter
+    /// of the ring, so a producer that has been caught up with has room for any frame.
     #[inline(always)]
     pub(crate) fn is_batch_complete(&self) -> bool {
         self.next.slots == self.batch_end

@@ -23,6 +23,8 @@
 
 mod consumer;
 mod producer;
+#[cfg(all(test, not(loom)))]
+mod tests;
 
 use core::marker::PhantomData;
 
@@ -37,10 +39,12 @@ use crate::sync::{AtomicU32, Place};
 /// fetch lines ahead by itself, and so take them from the producer just before it fills them.
 const STRIDE_SLOTS: u32 = 9;
 
-/// From this length a payload has a gap after it, and may take a detour, whose fence costs more than a
-/// shorter one gains.
+/// From this length a payload may take a detour, whose fence costs more than a shorter one gains.
 const LONG_BYTES: usize = 2048;
-/// The consumer's CPU reads on past a long payload, and would take the lines of the next.
+/// Shorter payloads keep to this much of a circle, since the first use of each page costs a fault.
+const FRONT_BYTES: u32 = 256 << 10;
+/// The consumer's CPU reads on past a long payload, and would take the lines of the next. One that is
+/// longer than this gains more from that than it loses.
 const GAP_BYTES: u32 = 4096;
 
 /// The size of a ring. Both ends must agree on it.
@@ -156,11 +160,19 @@ impl Ring<'_> {
         }
     }
 
-    /// How much of the circle a payload takes. Only a circle with room to spare has gaps.
+    /// How much of the circle a payload takes at a count of bytes. A short one that reaches the end of the
+    /// front takes the rest of the lap. Only a circle with room to spare has gaps.
     #[inline(always)]
-    fn footprint(&self, len: u32) -> u32 {
-        let has_gap = len as usize >= LONG_BYTES && self.circle_bytes / 64 >= self.payload_bytes;
-        whole_lines(len).wrapping_add(if has_gap { GAP_BYTES } else { 0 })
+    fn footprint(&self, bytes: u32, len: u32) -> u32 {
+        let (lines, mask) = (whole_lines(len), self.circle_bytes.wrapping_sub(1));
+        if len as usize >= LONG_BYTES {
+            let has_gap = len <= GAP_BYTES && self.circle_bytes / 64 >= self.payload_bytes;
+            lines.wrapping_add(if has_gap { GAP_BYTES } else { 0 })
+        } else if (bytes.wrapping_add(lines) & mask).wrapping_sub(FRONT_BYTES) < lines {
+            self.circle_bytes.wrapping_sub(bytes & mask)
+        } else {
+            lines
+        }
     }
 
     /// Where a payload would be, for a hint. There may be no circle.

@@ -2,10 +2,10 @@
 
 use core::ops::Range;
 
-use super::{LONG_BYTES, Position, Ring, Shape};
+use super::{GAP_BYTES, LONG_BYTES, Position, Ring, Shape};
 use crate::View;
-use crate::ring::prefetch::Room;
-use crate::ring::slot::{LINE_BYTES, Slot, whole_lines};
+use crate::ring::prefetch::{self, Intent, Room};
+use crate::ring::slot::{LINE_BYTES, Slot};
 use crate::ring::{Header, INLINE_BYTES, PushError, Region, ShapeError};
 use crate::sync::Ordering::{Relaxed, Release};
 use crate::sync::Place;
@@ -13,9 +13,6 @@ use crate::view::{Gather, gathered_len};
 
 /// The slots that a producer takes at once, counted from its next.
 const TAKEN_SLOTS: Range<u32> = 4..20;
-/// Up to this length, payloads have their lines taken [`BATCHED_FRAMES`] at a time.
-const BATCHED_BYTES: u32 = 128;
-const BATCHED_FRAMES: u32 = 8;
 
 /// The end that writes.
 #[derive(Debug)]
@@ -90,7 +87,7 @@ impl<'a> Producer<'a> {
             if len > self.ring.payload_bytes as usize {
                 return Err(PushError::TooLong);
             }
-            let bytes = self.ring.footprint(len as u32);
+            let bytes = self.ring.footprint(self.next.bytes, len as u32);
             if !self.knows_of_room(bytes) && !self.look_for_room(bytes) {
                 return Err(PushError::Full);
             }
@@ -156,14 +153,13 @@ impl<'a> Producer<'a> {
         }
     }
 
-    /// Likewise takes the lines of the next payload, if it is as long as the last. Those of very short
-    /// ones are too few to wait together, so they are taken for several frames at once.
+    /// Likewise takes the lines of the next payload, if it is as long as the last. A short one has a hint,
+    /// since the next frame's stores would wait behind these.
     #[inline(always)]
     fn take_payload_lines(&self, len: u32) {
-        let is_batch = len <= BATCHED_BYTES && self.next.slots.is_multiple_of(BATCHED_FRAMES);
-        let len = if is_batch { whole_lines(len).wrapping_mul(BATCHED_FRAMES) } else { len };
-        let len = len.min(self.ring.payload_bytes);
-        if self.limit.bytes.wrapping_sub(self.next.bytes) >= len {
+        if (len as usize) < LONG_BYTES {
+            prefetch::lines(self.ring.spill_address(self.next.bytes), len as usize, Intent::Write);
+        } else if self.limit.bytes.wrapping_sub(self.next.bytes) >= len {
             let (start, mut offset) =
                 (self.ring.spill(self.next.bytes).for_writing(len as usize), 0);
             while offset < len as usize {
@@ -193,10 +189,15 @@ impl<'a> Producer<'a> {
         )
     }
 
-    /// Whether the longest frame would fit.
+    /// Whether a frame of any length would fit.
     pub fn has_room(&mut self) -> bool {
-        let spills = self.ring.payload_bytes as usize > INLINE_BYTES;
-        self.look_for_room(if spills { self.ring.footprint(self.ring.payload_bytes) } else { 0 })
+        let Self { ring, next, .. } = self;
+        let footprint = |most: u32| ring.footprint(next.bytes, most.min(ring.payload_bytes));
+        let bytes = match ring.payload_bytes as usize > INLINE_BYTES {
+            true => footprint(LONG_BYTES as u32 - 1).max(footprint(GAP_BYTES)).max(footprint(!0)),
+            false => 0,
+        };
+        self.look_for_room(bytes)
     }
 
     #[inline(always)]

@@ -1,10 +1,6 @@
-//! The suites over shared memory, with every worker in one thread and a model of the system.
+//! A model of the system, whose processes all run in the test's thread.
 
-#[path = "common/collectives.rs"]
-mod collectives;
-mod suite;
-
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::collections::{BTreeMap, VecDeque};
 use std::ptr::NonNull;
 use std::rc::Rc;
@@ -13,8 +9,9 @@ use bellwire_core::ring::Region;
 use bellwire_core::transport::Link;
 use bellwire_core::transport::shm::{CopyError, Geometry, Identity, Inbox, News, Os, Shm};
 use bellwire_core::{Error, Refusal, View};
-use suite::Fixture;
-use suite::heap::Heap;
+
+use crate::suite::Fixture;
+use crate::suite::heap::Heap;
 
 struct Connection {
     peer: usize,
@@ -37,23 +34,28 @@ struct Process {
 }
 
 #[derive(Default)]
-struct System(Vec<Process>);
+pub(crate) struct System {
+    processes: Vec<Process>,
+    /// It moves only when it is read, and during a copy between processes.
+    now_ns: u64,
+    pub(crate) copied_bytes: usize,
+}
 
 impl System {
     fn tell(&mut self, process: usize, news: News) {
-        self.0[process].news.push_back(news);
-        self.0[process].is_woken = true;
+        self.processes[process].news.push_back(news);
+        self.processes[process].is_woken = true;
     }
 
     fn new_name(&mut self, process: usize) -> Identity {
-        let Process { connections, generation, .. } = &mut self.0[process];
+        let Process { connections, generation, .. } = &mut self.processes[process];
         *generation += 1;
         let link = (0..).find(|&link| !connections.contains_key(&Link::from(link))).unwrap();
         Identity::new(link, *generation)
     }
 
     fn hang_up(&mut self, process: usize, link: Link, cause: Error) {
-        let ours = self.0[process].connections.get_mut(&link).unwrap();
+        let ours = self.processes[process].connections.get_mut(&link).unwrap();
         if !std::mem::replace(&mut ours.has_hung_up, true) {
             let (peer, link) = (ours.peer, ours.known_as.link());
             self.tell(peer, News::Down(link, cause));
@@ -62,7 +64,7 @@ impl System {
 }
 
 /// One process's way into the system.
-struct Calls {
+pub(crate) struct Calls {
     system: Rc<RefCell<System>>,
     process: usize,
     /// Whether copies are refused, as by a ptrace policy.
@@ -71,13 +73,15 @@ struct Calls {
 
 impl Calls {
     /// The suites' wrong keys point at the first megabyte or the top half.
-    fn reach(&self, link: Link, address: u64) -> Result<*mut u8, CopyError> {
-        let system = self.system.borrow();
-        let ours = &system.0[self.process].connections[&link];
+    fn reach(&self, link: Link, address: u64, len: usize) -> Result<*mut u8, CopyError> {
+        let system = &mut *self.system.borrow_mut();
+        system.now_ns += len as u64 / 10;
+        system.copied_bytes += len;
+        let ours = &system.processes[self.process].connections[&link];
         assert!(!ours.has_hung_up, "touched a peer after hanging up");
         match address {
             _ if self.is_denied => Err(CopyError::Denied),
-            _ if system.0[ours.peer].is_dead => Err(CopyError::Gone),
+            _ if system.processes[ours.peer].is_dead => Err(CopyError::Gone),
             ..0x10_0000 | 0x8000_0000_0000_0000.. => Err(CopyError::BadBuffer),
             _ => Ok(std::ptr::with_exposed_provenance_mut(address as usize)),
         }
@@ -93,10 +97,11 @@ unsafe impl Os for Calls {
     fn connect(&mut self, &peer: &usize) -> Result<Identity, Error> {
         let system = &mut *self.system.borrow_mut();
         let is_live = |it: &&Connection| it.peer == peer && !it.has_hung_up && !it.has_heard;
-        if let Some(connection) = system.0[self.process].connections.values().find(is_live) {
+        if let Some(connection) = system.processes[self.process].connections.values().find(is_live)
+        {
             return Ok(connection.name);
         }
-        if system.0[peer].is_dead {
+        if system.processes[peer].is_dead {
             return Err(Error::Refused(Refusal::NoSuchWorker));
         }
         let (ours, theirs) = (system.new_name(self.process), system.new_name(peer));
@@ -105,20 +110,20 @@ unsafe impl Os for Calls {
         {
             let connection =
                 Connection { peer, name, known_as, has_hung_up: false, has_heard: false };
-            system.0[process].connections.insert(name.link(), connection);
+            system.processes[process].connections.insert(name.link(), connection);
             // SAFETY: a peer uses only the producers' ends, and those by the inbox's protocol.
-            let inbox = Inbox::attach(unsafe { system.0[peer].inbox.alias() }).unwrap();
+            let inbox = Inbox::attach(unsafe { system.processes[peer].inbox.alias() }).unwrap();
             system.tell(process, News::Up { peer: name, known_as, inbox });
         }
         Ok(ours)
     }
 
     fn has_news(&self) -> bool {
-        !self.system.borrow().0[self.process].news.is_empty()
+        !self.system.borrow().processes[self.process].news.is_empty()
     }
 
     fn next_news(&mut self) -> Option<News> {
-        let process = &mut self.system.borrow_mut().0[self.process];
+        let process = &mut self.system.borrow_mut().processes[self.process];
         let news = process.news.pop_front()?;
         if let News::Down(link, _) = news {
             process.connections.get_mut(&link).unwrap().has_heard = true;
@@ -132,14 +137,14 @@ unsafe impl Os for Calls {
 
     fn release(&mut self, link: Link) {
         self.hang_up(link);
-        let released = self.system.borrow_mut().0[self.process].connections.remove(&link);
+        let released = self.system.borrow_mut().processes[self.process].connections.remove(&link);
         assert!(released.unwrap().has_heard, "released a peer that is not down");
     }
 
     fn wake(&mut self, link: Link) {
         let system = &mut *self.system.borrow_mut();
-        let peer = system.0[self.process].connections[&link].peer;
-        system.0[peer].is_woken = true;
+        let peer = system.processes[self.process].connections[&link].peer;
+        system.processes[peer].is_woken = true;
     }
 
     fn barrier(&mut self) -> bool {
@@ -154,15 +159,21 @@ unsafe impl Os for Calls {
         true
     }
 
+    fn now_ns(&self) -> Option<u64> {
+        let system = &mut *self.system.borrow_mut();
+        system.now_ns += 100;
+        Some(system.now_ns)
+    }
+
     unsafe fn read(&mut self, link: Link, from: u64, to: NonNull<[u8]>) -> Result<(), CopyError> {
-        let from = self.reach(link, from)?;
+        let from = self.reach(link, from, to.len())?;
         // SAFETY: see above.
         unsafe { from.copy_to(to.cast().as_ptr(), to.len()) };
         Ok(())
     }
 
     unsafe fn write(&mut self, link: Link, to: u64, bytes: View<'_>) -> Result<(), CopyError> {
-        let to = self.reach(link, to)?;
+        let to = self.reach(link, to, bytes.len())?;
         // SAFETY: see above.
         unsafe { to.copy_from(bytes.as_ptr(), bytes.len()) };
         Ok(())
@@ -172,15 +183,21 @@ unsafe impl Os for Calls {
 impl Drop for Calls {
     fn drop(&mut self) {
         let system = &mut *self.system.borrow_mut();
-        system.0[self.process].is_dead = true;
-        for link in system.0[self.process].connections.keys().copied().collect::<Vec<_>>() {
+        system.processes[self.process].is_dead = true;
+        for link in system.processes[self.process].connections.keys().copied().collect::<Vec<_>>() {
             system.hang_up(self.process, link, Error::PeerDied);
         }
     }
 }
 
 /// With `IS_CRAMPED`, rings are tiny, lanes scarce and soon taken back, and copies denied.
-struct Machine<const IS_CRAMPED: bool>(Rc<RefCell<System>>);
+pub(crate) struct Machine<const IS_CRAMPED: bool>(Rc<RefCell<System>>);
+
+impl<const IS_CRAMPED: bool> Machine<IS_CRAMPED> {
+    pub(crate) fn system(&self) -> RefMut<'_, System> {
+        self.0.borrow_mut()
+    }
+}
 
 impl<const IS_CRAMPED: bool> Fixture for Machine<IS_CRAMPED> {
     type Transport = Shm<Calls, Heap>;
@@ -205,7 +222,7 @@ impl<const IS_CRAMPED: bool> Fixture for Machine<IS_CRAMPED> {
         let inbox = Region::new(unsafe { &mut *std::ptr::from_mut(memory.as_mut_slice()) });
         // SAFETY: only the owner takes the consumers' ends.
         let own = Inbox::create(unsafe { inbox.alias() }, geometry).unwrap();
-        let processes = &mut self.0.borrow_mut().0;
+        let processes = &mut self.system().processes;
         let process = processes.len();
         processes.push(Process {
             _memory: memory,
@@ -222,23 +239,6 @@ impl<const IS_CRAMPED: bool> Fixture for Machine<IS_CRAMPED> {
     }
 
     fn is_signalled(&mut self, process: &usize, _: &Self::Transport) -> bool {
-        std::mem::take(&mut self.0.borrow_mut().0[*process].is_woken)
+        std::mem::take(&mut self.system().processes[*process].is_woken)
     }
-}
-
-mod roomy {
-    use super::Machine;
-
-    crate::suite::tests!(Machine<false>: frames, fetches, messages, data, memory, peers, chaos);
-}
-
-#[test]
-fn every_collective_matches_its_definition() {
-    collectives::run_every_case::<Machine<false>>();
-}
-
-mod cramped {
-    use super::Machine;
-
-    crate::suite::tests!(Machine<true>: frames, messages, data, memory, peers, chaos);
 }
