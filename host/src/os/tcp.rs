@@ -16,6 +16,9 @@ use super::fork::PrivateFd;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// The longest wait between two retransmissions or window probes. Linux has it from 6.15.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
+/// The send buffer of a connection within this machine. The kernel then uses its pages again while they
+/// are in the cache, and its sender is the limit.
+const LOCAL_SEND_BYTES: usize = 200 << 10;
 
 fn open(address: SocketAddr) -> io::Result<PrivateFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
@@ -154,7 +157,7 @@ impl Stream {
             // There is no network to be fair to, and pacing only costs time. Reno is always built
             // in; if it is forbidden, the default serves.
             let _ = sockopt::set_tcp_congestion(self, "reno");
-            return Ok(());
+            return Ok(sockopt::set_socket_send_buffer_size(self, LOCAL_SEND_BYTES)?);
         }
         let (interval_s, probes) = keepalive(timeout);
         sockopt::set_tcp_keepidle(self, Duration::from_secs(interval_s))?;
