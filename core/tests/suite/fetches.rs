@@ -39,6 +39,26 @@ pub(crate) fn each_get_reports_its_own_token<F: Fixture>() {
     assert!(gets.iter().all(|(_, target)| target.holds(&[])), "written after its event");
 }
 
+pub(crate) fn room_is_real_while_a_fetch_is_served<F: Fixture>() {
+    let (mut bench, a, b) = Bench::<F>::pair();
+    let (bytes, len) = (noise(0, F::LONG_BYTES), bench.limit(a));
+    let (key, _) = bench.expose(a, bytes);
+    bench.nodes[a.node].is_stopped = true;
+    let target = bench.get(b, key, bytes.len(), 1);
+    bench.settle();
+    let mut sent = bench.fill(a, len);
+    bench.nodes[a.node].is_stopped = false;
+    for _ in 0..4 {
+        bench.until(&|bench| !bench[a].is_full);
+        let more = bench.fill(a, len);
+        assert_ne!(more, 0, "told of room that is not there");
+        sent += more;
+    }
+    bench.until(&|bench| bench[b].frames.len() == sent);
+    assert_eq!(bench.got(1), Ok(()));
+    assert!(target.holds(bytes));
+}
+
 /// The link may fail as well, as it does on a device.
 pub(crate) fn a_wrong_key_fetches_nothing<F: Fixture>() {
     let spoilers: [fn(Key) -> Key; 3] =

@@ -123,6 +123,7 @@ macro_rules! tests {
         $crate::suite::tests!(@each $fixture, fetches:
             a_get_fills_its_buffer_and_no_more,
             each_get_reports_its_own_token,
+            room_is_real_while_a_fetch_is_served,
             a_wrong_key_fetches_nothing,
             a_withdrawn_key_ends_its_get,
             gets_end_before_the_release,

@@ -194,7 +194,9 @@ impl Outbound {
                 self.buffered() == 0
             }
         };
-        if self.piece.is_none() {
+        // So whenever the frames have been written, there is room for another.
+        if self.start != 0 {
+            self.piece.iter_mut().for_each(|piece| piece.at -= self.start);
             self.bytes.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.buffered());
         }

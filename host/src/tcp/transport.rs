@@ -296,15 +296,14 @@ impl Tcp {
         for _ in 0..self.due.len() {
             has_moved |= self.due.pop_front().is_some_and(|link| self.flush(link));
         }
-        while self.events.is_empty()
-            && let Some(link) = self.next_ready()
-        {
+        // One link is read even if there are events, which a busy sender has at every poll.
+        while let Some(link) = self.next_ready() {
             if open_at(&mut self.slots, link).is_some_and(|open| open.is_waiting() && !open.is_due)
             {
                 has_moved |= self.flush(link);
             }
             match open_at(&mut self.slots, link).map_or(Ok(false), Connection::read) {
-                Ok(false) if self.ready.is_empty() => break,
+                Ok(false) if self.ready.is_empty() || !self.events.is_empty() => break,
                 Ok(false) => {}
                 Ok(true) => {
                     self.parsing = Some(link);
@@ -314,7 +313,10 @@ impl Tcp {
                     }
                     return true;
                 }
-                Err(cause) => self.fail(link, cause),
+                Err(cause) => {
+                    self.fail(link, cause);
+                    break;
+                }
             }
         }
         has_moved
