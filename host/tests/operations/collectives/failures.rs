@@ -64,6 +64,8 @@ fn every_survivor_of_a_kill_names_the_dead_even_as_the_others_exit() {
             outlive_rank_3(&mut worker, group, |round| {
                 drop(victim.take_if(|_| round == last_round))
             });
+            // Over verbs, a long send that was offered to us too late ends only when we poll or go.
+            drop(worker);
             peers.into_iter().for_each(Peer::finish);
         }
     });
