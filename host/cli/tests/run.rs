@@ -68,6 +68,15 @@ fn ranks_know_their_place_and_the_first_has_the_input() {
 }
 
 #[test]
+fn ranks_that_outnumber_the_cpus_are_told_so() {
+    let cpus = std::thread::available_parallelism().unwrap().get();
+    for (ranks, providers) in [(cpus, "[]"), (cpus + 1, "[crowd]")] {
+        let ended = start(&format!("-n {ranks}"), r#"echo "[$BELLWIRE_PROVIDERS]""#).end();
+        assert_eq!(ended.lines, vec![providers; ranks]);
+    }
+}
+
+#[test]
 fn options_after_the_program_are_its_own() {
     let ended = bellwire_run(&["-n", "1", "printf", "%s|", "-n", "--help", "a b", "--"]).end();
     assert_eq!(ended.lines, ["-n|--help|a b|--|"]);

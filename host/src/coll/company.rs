@@ -56,6 +56,11 @@ impl Company {
         self.hogging = recall(self.hogging, is_hogged);
     }
 
+    /// Otherwise a rank that has once had company, and is the slower for it, might never wait or yield again.
+    pub(super) fn note_wait_without_yield(&mut self) {
+        self.presence = self.presence.saturating_sub(1);
+    }
+
     pub(super) fn note_sleepy_wait(&mut self, from_ns: u64, to_ns: u64) {
         let wait_ns = (to_ns - from_ns).min(*TURN_NS.end());
         self.sleepy_wait_ns = (7 * self.sleepy_wait_ns + wait_ns) / 8;
@@ -99,6 +104,9 @@ mod tests {
         assert!(is_present_after(1, 20_000));
         assert!(is_present_after(15, 300));
         assert!(!is_present_after(1, 300));
+        assert!(is_present_after(1, 20_000));
+        (0..MEMORY_YIELDS).for_each(|_| rank.company.note_wait_without_yield());
+        assert!(!rank.company.is_present());
     }
 
     #[test]

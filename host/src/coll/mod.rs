@@ -6,6 +6,7 @@
 mod buffers;
 mod calls;
 mod company;
+mod crowd;
 mod directory;
 mod group;
 mod packed;

@@ -3,6 +3,7 @@
 use bellwire_core::coll::{Collectives, NodeAware, Provider, Standard};
 
 use super::company::Company;
+use super::crowd::Crowd;
 use super::directory::Directory;
 use super::trace::Trace;
 use crate::os::{Native, Pages};
@@ -75,8 +76,8 @@ impl Worker {
                 company: Company::default(),
                 names: Vec::new(),
             };
-            let own: [(&dyn Provider, _); 3] =
-                [(&Standard, true), (&NodeAware, true), (&Trace, false)];
+            let own: [(&dyn Provider, _); 4] =
+                [(&Standard, true), (&NodeAware, true), (&Trace, false), (&Crowd, false)];
             for (provider, is_default) in own {
                 groups.add(provider, self.provider_rules().verdict(provider.name(), is_default))?;
             }

@@ -52,7 +52,7 @@ impl Worker {
     #[inline(always)]
     fn poll_for(&mut self, id: RequestId) {
         let (mut polls, mut idleness, mut first_nap_ns) = (0, Idleness::default(), None);
-        let mut patience = self.polls_before_yield();
+        let (mut patience, mut has_given_way) = (self.polls_before_yield(), false);
         while !self.engine.has_ended(id) {
             if self.step_inline(Caller::Wait(id)) {
                 self.advance_collectives();
@@ -60,13 +60,16 @@ impl Worker {
             } else if polls < patience {
                 polls += 1;
             } else if self.give_way(&mut idleness, &mut first_nap_ns) {
-                (polls, patience) = (0, self.polls_before_yield());
+                (polls, patience, has_given_way) = (0, self.polls_before_yield(), true);
             } else {
                 return;
             }
         }
-        if let (Some(from_ns), Some(groups)) = (first_nap_ns, self.groups.as_deref_mut()) {
+        let Some(groups) = self.groups.as_deref_mut() else { return };
+        if let Some(from_ns) = first_nap_ns {
             groups.company.note_sleepy_wait(from_ns, Monotonic.now_ns());
+        } else if !has_given_way {
+            groups.company.note_wait_without_yield();
         }
     }
 

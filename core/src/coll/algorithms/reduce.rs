@@ -15,6 +15,8 @@ const LEAST_SHARE_BYTES: usize = 16 << 10;
 /// The longest message of an allreduce in pieces. It is sent before its receive is posted, and is
 /// still in the core's own cache when it is combined and passed on.
 const CACHED_SHARE_BYTES: usize = MAX_EAGER_BYTES;
+/// Up to this length, the whole stays in the cache.
+const CACHED_BYTES: usize = 2 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Operands {
@@ -206,7 +208,8 @@ pub(super) fn allreduce(schedule: &mut Schedule<'_>, team: Team<'_>, operands: O
 
 /// An allreduce through shared memory, where waiting for a peer costs less than missing the cache.
 pub(super) fn allreduce_in_pieces(schedule: &mut Schedule<'_>, team: Team<'_>, operands: Operands) {
-    allreduce_by(schedule, team, operands, CACHED_SHARE_BYTES);
+    let is_cached = operands.input.len() <= CACHED_BYTES;
+    allreduce_by(schedule, team, operands, if is_cached { usize::MAX } else { CACHED_SHARE_BYTES });
 }
 
 /// A long one is done a piece at a time, so that no rank's share of a piece passes `share_bytes`.

@@ -105,3 +105,18 @@ fn floats_have_the_same_bits_on_every_rank_and_in_every_run() {
         assert!(results.as_flattened().iter().all(|bits| *bits == results[0][0]));
     });
 }
+
+#[test]
+fn an_allreduce_in_pieces_has_every_item() {
+    for size in 2..=5 {
+        super::in_group(size, |mut worker, all| {
+            let (rank, size, len) = (all.rank(), all.size(), (1 << 19) + 12_345);
+            let mut items: Vec<u32> = (0..len).map(|at| at + rank).collect();
+            let mut sums = vec![0; items.len()];
+            worker.allreduce(all, (&items, &mut sums), Sum).unwrap();
+            worker.allreduce(all, &mut items, Sum).unwrap();
+            assert!((0..len).map(|at| at * size + size * (size - 1) / 2).eq(sums.iter().copied()));
+            assert!(items == sums);
+        });
+    }
+}

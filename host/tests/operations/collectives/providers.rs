@@ -1,6 +1,7 @@
 //! Choosing among providers, and refusing bad ones.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bellwire::coll::op::Sum;
 use bellwire::coll::{Beneath, Event, Kind, Provider, Schedule, Shape, Span, Task};
@@ -157,5 +158,26 @@ fn the_trace_tells_of_every_call() {
             tracer.expect(&format!("bellwire: group 0 (rank 0 of 1): {what}"));
         }
         tracer.finish();
+    });
+}
+
+#[test]
+fn a_crowds_barrier_goes_through_rank_0_and_holds_everyone() {
+    const SIZE: usize = 7;
+    common::on(TransportKind::Shm, |scene| {
+        scene.settings.set("providers", "crowd").unwrap();
+        let arrivals = AtomicUsize::new(0);
+        let endpoints = super::on_threads(scene, SIZE, &|_, mut worker, addresses| {
+            let all = worker.group(1, addresses).unwrap();
+            let mut endpoints = 0;
+            for round in 1..=200 {
+                endpoints = worker.stats().engine.endpoints;
+                arrivals.fetch_add(1, Relaxed);
+                worker.barrier(all).unwrap();
+                assert!(arrivals.load(Relaxed) >= round * SIZE, "let through in round {round}");
+            }
+            endpoints
+        });
+        assert_eq!(endpoints, [6, 1, 1, 1, 1, 1, 1]);
     });
 }

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{fmt, fs};
+use std::{env, fmt, fs, thread};
 
 use anyhow::{Context as _, Result};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -26,6 +26,8 @@ struct Supervisor<'a> {
     signals: &'a Signals,
     server: pmi::Server,
     running: HashMap<Pid, usize>,
+    /// Whether the ranks outnumber the CPUs, and the user has had no say on providers.
+    is_crowd: bool,
     /// The first failure's.
     code: Option<u8>,
     /// Once the job is ending, what the ranks get next, and when.
@@ -43,7 +45,9 @@ pub(super) fn run(options: &Options, signals: &Signals, command: Pid) -> Result<
         pairs.context("cannot open a socket for each rank")?.into_iter().unzip();
 
     let (server, running) = (pmi::Server::new(ours), HashMap::new());
-    let mut job = Supervisor { options, signals, server, running, code: None, due: None };
+    let is_crowd = options.ranks as usize > thread::available_parallelism()?.get()
+        && ["BELLWIRE_PROVIDERS", "BELLWIRE_CONFIG"].iter().all(|it| env::var_os(it).is_none());
+    let mut job = Supervisor { options, signals, server, running, is_crowd, code: None, due: None };
     let started = theirs.into_iter().try_for_each(|socket| job.start(&socket, limit));
     let code = match started {
         Ok(()) => job.follow(command),
@@ -64,6 +68,7 @@ impl Supervisor<'_> {
             // It would send the ranks to an `mpirun` that has started us.
             .env_remove("OMPI_COMM_WORLD_RANK")
             .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+        command.envs(self.is_crowd.then_some(("BELLWIRE_PROVIDERS", "crowd")));
         self.signals.prepare(&mut command, socket.as_fd(), limit);
         self.running.insert(Pid::from_child(&command.spawn()?), rank);
         Ok(())
