@@ -265,10 +265,14 @@ unsafe impl Transport for Transports {
 
     #[inline(always)]
     fn send(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Result<(), Full> {
-        if self.shm_to_send().is_some_and(|shm| shm.send(link, header, payload).is_ok()) {
+        // Taken apart, so that only the long way has them in memory. A copy from there would stall.
+        let ([first, word], [front, back]) = (header, payload);
+        if let Some(shm) = self.shm_to_send()
+            && shm.send(link, [first, word], [front, back]).is_ok()
+        {
             return Ok(());
         }
-        self.send_the_long_way(link, header, payload)
+        self.send_the_long_way(link, [first, word], [front, back])
     }
 
     #[inline(always)]

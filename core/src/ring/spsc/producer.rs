@@ -95,7 +95,9 @@ impl<'a> Producer<'a> {
             let is_in_stream = len >= LONG_BYTES && !self.is_taking_turns();
             #[cfg(all(target_arch = "x86_64", target_feature = "sse2"))]
             if is_in_stream
-                && let Some(whole) = payload.into_iter().find(|piece| piece.len() == len)
+                && let [front, back] = payload
+                && let whole = (if front.is_empty() { back } else { front })
+                && whole.len() == len
             {
                 // SAFETY: the slot and the bytes are before the limit, `len` was checked, and a
                 // payload starts a line.

@@ -294,10 +294,12 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
     #[inline(always)]
     fn send(&mut self, link: Link, header: Header, payload: Gather<'_>) -> Result<(), Full> {
         let outbox = self.peers.outbox(link).ok_or(Full)?;
-        if outbox.send_fast(&mut self.os, link, header, payload) {
+        // Taken apart, so that only the slow way has them in memory. A copy from there would stall.
+        let ([first, word], [front, back]) = (header, payload);
+        if outbox.send_fast(&mut self.os, link, [first, word], [front, back]) {
             return Ok(());
         }
-        self.send_slowly(link, header, payload)
+        self.send_slowly(link, [first, word], [front, back])
     }
 
     #[inline(always)]
