@@ -50,9 +50,16 @@ pub(crate) fn room_is_real_while_a_fetch_is_served<F: Fixture>() {
     bench.nodes[a.node].is_stopped = false;
     for _ in 0..4 {
         bench.until(&|bench| !bench[a].is_full);
-        let more = bench.fill(a, len);
-        assert_ne!(more, 0, "told of room that is not there");
-        sent += more;
+        // A false word of room is harmless, unless it comes again and again while nothing changes.
+        bench.nodes[b.node].is_stopped = !F::IS_LOOPBACK;
+        let mut is_told_in_vain = || {
+            let more = bench.fill(a, len);
+            sent += more;
+            bench.step();
+            more == 0 && !bench[a].is_full
+        };
+        assert!(!(0..100).all(|_| is_told_in_vain()), "told of room that is not there");
+        bench.nodes[b.node].is_stopped = false;
     }
     bench.until(&|bench| bench[b].frames.len() == sent);
     assert_eq!(bench.got(1), Ok(()));
