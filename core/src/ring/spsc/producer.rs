@@ -193,10 +193,11 @@ impl<'a> Producer<'a> {
 
     /// Whether a frame of any length would fit.
     pub fn has_room(&mut self) -> bool {
+        const SHORT: u32 = LONG_BYTES as u32 - 1;
         let Self { ring, next, .. } = self;
         let footprint = |most: u32| ring.footprint(next.bytes, most.min(ring.payload_bytes));
         let bytes = match ring.payload_bytes as usize > INLINE_BYTES {
-            true => footprint(LONG_BYTES as u32 - 1).max(footprint(GAP_BYTES)).max(footprint(!0)),
+            true => footprint(SHORT).max(footprint(GAP_BYTES)).max(footprint(u32::MAX)),
             false => 0,
         };
         self.look_for_room(bytes)
