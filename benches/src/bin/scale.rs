@@ -1,13 +1,16 @@
 //! What a worker's time and memory come to for each item, when it has many.
 //!
 //! `scale CASE ITEMS time|memory` prints "result FIGURE": the process's CPU time in ns, or the growth of
-//! its peak resident memory in bytes, for each item. All workers are in this process.
+//! its peak resident memory in bytes, for each item. Many peers are in a second process, which is not counted.
 
-use std::fs;
+use std::process::Command;
 use std::time::Duration;
+use std::{env, fs};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use bellwire::{Context, Endpoint, Filter, Pending, Rights, Settings, TransportKind, Worker};
+use bellwire::{
+    Address, Context, Endpoint, Filter, Pending, Rights, Settings, TransportKind, Worker,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -40,29 +43,42 @@ fn meet(ours: &mut Worker, theirs: &mut Worker) -> Result<(Endpoint, Endpoint)> 
 impl Pair {
     fn new(transport: TransportKind) -> Result<Self> {
         let settings = Settings::default().transports([transport]).net_devices(["lo"]);
-        let context = Context::with_settings(settings.credit_messages(1 << 20))?;
+        // Time spent spinning would count as work.
+        let settings = settings.credit_messages(1 << 20).spin(Duration::ZERO);
+        let context = Context::with_settings(settings)?;
         let (mut ours, mut theirs) = (context.worker()?, context.worker()?);
         let (to_them, to_us) = meet(&mut ours, &mut theirs)?;
         Ok(Self { context, ours, theirs, to_them, to_us })
     }
 
     /// Each peer connects, leaves an offer and 16 receives waiting, and goes.
-    fn peers(&mut self, count: usize) -> Result<()> {
-        let (ours, mut peers) = (&mut self.ours, Vec::new());
+    fn peers(&mut self, transport: &str, count: usize) -> Result<()> {
+        let (ours, mut receives) = (&mut self.ours, Vec::new());
+        let mut visitors = Command::new(env::current_exe()?)
+            .args([format!("{transport}/visit"), count.to_string(), ours.address().to_string()])
+            .spawn()?;
         for _ in 0..count {
-            let mut theirs = self.context.worker()?;
-            let (to_them, to_us) = meet(ours, &mut theirs)?;
-            let from_them = |tag| Filter::tag(tag).sent_by(to_them);
-            let receives = [1; 16].map(|tag| ours.start_recv(from_them(tag), vec![0u8]));
-            let offer = theirs.start_send_sync(to_us, 2, vec![0u8]);
-            while ours.try_probe(from_them(2))?.is_none() {
-                theirs.progress();
-            }
-            peers.push((theirs, offer, receives));
+            let peer = ours.recv_vec(0)?.0.peer;
+            let from_them = |tag| Filter::tag(tag).sent_by(peer);
+            receives.extend([1; 16].map(|tag| ours.start_recv(from_them(tag), vec![0u8])));
+            ours.probe(from_them(2))?;
+            ours.send(peer, 3, &[0u8])?;
         }
-        for (theirs, offer, receives) in peers {
-            drop((theirs, offer));
-            ensure!(receives.into_iter().all(|receive| ours.wait(receive).0.is_err()));
+        ensure!(receives.into_iter().all(|receive| ours.wait(receive).0.is_err()));
+        ensure!(visitors.wait()?.success());
+        Ok(())
+    }
+
+    /// The other side of [`peers`](Self::peers).
+    fn visit(&self, count: usize, address: &Address) -> Result<()> {
+        let mut peers = Vec::new();
+        for _ in 0..count {
+            let mut worker = self.context.worker()?;
+            let host = worker.connect(address)?;
+            worker.send(host, 0, &[0u8])?;
+            let offer = worker.start_send_sync(host, 2, vec![0u8]);
+            worker.recv_vec(3)?;
+            peers.push((worker, offer));
         }
         Ok(())
     }
@@ -126,19 +142,21 @@ fn usage() -> Result<[f64; 2]> {
 }
 
 fn main() -> Result<()> {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    let [case, items, figure] = &arguments[..] else {
+    let arguments: Vec<_> = env::args().skip(1).collect();
+    let [case, items, last] = &arguments[..] else {
         bail!("usage: scale TRANSPORT/CASE ITEMS time|memory")
     };
     let (transport, case) = case.split_once('/').context("a case starts with its transport")?;
-    let figure =
-        ["time", "memory"].iter().position(|it| it == figure).context("time or memory?")?;
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     let (mut pair, items) = (Pair::new(transport.parse()?)?, items.parse()?);
+    if case == "visit" {
+        return pair.visit(items, &last.parse()?);
+    }
+    let figure = ["time", "memory"].iter().position(|it| it == last).context("time or memory?")?;
     let before = usage()?;
     match case {
-        "peers" => pair.peers(items)?,
+        "peers" => pair.peers(transport, items)?,
         "posted" => pair.matches(items, true)?,
         "unexpected" => pair.matches(items, false)?,
         "regions" => pair.regions(items)?,

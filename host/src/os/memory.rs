@@ -2,8 +2,10 @@
 
 use std::alloc::Layout;
 use std::io;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
+use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -90,6 +92,34 @@ pub(crate) fn create_segment(bytes: usize) -> io::Result<OwnedFd> {
 pub(crate) unsafe fn discard(start: NonNull<u8>, len: usize) -> io::Result<()> {
     // SAFETY: the caller's promise.
     Ok(unsafe { mm::madvise(start.as_ptr().cast(), len, Advice::LinuxRemove) }?)
+}
+
+/// Bytes that start as zeros, and take no memory until they are written. The heap would clear them.
+#[derive(Debug)]
+pub(crate) struct Zeros(Mapping);
+
+impl Zeros {
+    pub(crate) fn new(len: usize) -> io::Result<Self> {
+        Mapping::private(len).map(Self)
+    }
+}
+
+impl Deref for Zeros {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the mapping is private and initialised, and is reached only through this value.
+        unsafe { slice::from_raw_parts(self.0.start.as_ptr(), self.0.len) }
+    }
+}
+
+impl DerefMut for Zeros {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`.
+        unsafe { slice::from_raw_parts_mut(self.0.start.as_ptr(), self.0.len) }
+    }
 }
 
 /// Pages in our address space.

@@ -17,7 +17,7 @@ use std::path::Path;
 
 pub(crate) use fork::{Native, Origin, watch_for_forks};
 pub(crate) use maps::private_mappings;
-pub(crate) use memory::{Mapping, Pages, create_segment, discard, page_bytes};
+pub(crate) use memory::{Mapping, Pages, Zeros, create_segment, discard, page_bytes};
 pub(crate) use network::{Interface, has_rdma_device, interfaces, machine};
 pub(crate) use process::{
     barrier, descriptor_limit, open_pidfd, preemptions, read_process, register_for_barriers, spawn,

@@ -60,11 +60,11 @@ fn cause(stop: Stop) -> Cause {
 }
 
 impl Connection {
-    pub(super) fn new(stream: Arc<Stream>) -> Self {
-        Self {
+    pub(super) fn new(stream: Arc<Stream>) -> io::Result<Self> {
+        Ok(Self {
             stream,
-            inbound: Inbound::new(),
-            outbound: Outbound::new(),
+            inbound: Inbound::new()?,
+            outbound: Outbound::new()?,
             frames_end: 0,
             transmitted: 0,
             owes_room: false,
@@ -78,7 +78,7 @@ impl Connection {
             prompt_turn: 0,
             interest: Interest::None,
             signals_when_sent: false,
-        }
+        })
     }
 
     pub(super) fn stream(&self) -> &Stream {

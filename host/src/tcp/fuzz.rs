@@ -25,7 +25,7 @@ pub fn handshake(bytes: &[u8]) {
 /// than `most`: its reports, and what the gets' buffers hold.
 pub fn framing(mut bytes: &[u8], gets: &[u16], most: usize) -> (Vec<String>, Vec<Vec<u8>>) {
     let mut buffers: Vec<_> = gets.iter().map(|&len| vec![0; len.into()]).collect();
-    let (mut inbound, mut reports) = (Inbound::new(), Vec::new());
+    let (mut inbound, mut reports) = (Inbound::new().unwrap(), Vec::new());
     for (token, buffer) in (0..).zip(&mut buffers) {
         // SAFETY: the buffers are left alone until `inbound` has been used for the last time.
         assert!(unsafe { inbound.get(0, NonNull::from(&mut buffer[..]), token) });

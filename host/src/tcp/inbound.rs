@@ -1,6 +1,7 @@
 //! The bytes that have come from a connection, and the buffers that wait for more.
 
 use std::collections::VecDeque;
+use std::io;
 use std::ptr::NonNull;
 
 use bellwire_core::transport::{GetError, Header};
@@ -8,6 +9,7 @@ use bellwire_core::{View, Violation};
 use zerocopy::FromBytes;
 
 use super::wire::{Control, FRAME_BYTES, MAX_FETCHES, PAYLOAD_BYTES, PREFIX_BYTES, Prefix};
+use crate::os::Zeros;
 
 /// Pages that no burst reaches are never touched.
 const BUFFER_BYTES: usize = 2 * FRAME_BYTES;
@@ -45,7 +47,7 @@ unsafe impl Send for Get {}
 
 #[derive(Debug)]
 pub(super) struct Inbound {
-    bytes: Vec<u8>,
+    bytes: Zeros,
     /// The bytes that have been read and not parsed.
     start: usize,
     end: usize,
@@ -57,9 +59,9 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
-    pub(super) fn new() -> Self {
-        let (bytes, gets) = (vec![0; BUFFER_BYTES], VecDeque::new());
-        Self { bytes, start: 0, end: 0, gets, asked: 0, piece_left: 0 }
+    pub(super) fn new() -> io::Result<Self> {
+        let (bytes, gets) = (Zeros::new(BUFFER_BYTES)?, VecDeque::new());
+        Ok(Self { bytes, start: 0, end: 0, gets, asked: 0, piece_left: 0 })
     }
 
     /// Starts a get. Returns `false` if there is no memory to note it.
@@ -156,7 +158,7 @@ impl Inbound {
             };
             self.start += PREFIX_BYTES + len;
             if !Control::is_control(header) {
-                // SAFETY: the vector is never resized, and only `room` writes it or lends it out.
+                // SAFETY: the bytes never move, and only `room` writes them or lends them out.
                 let payload = unsafe { View::from_raw(payload.as_ptr(), len) };
                 return Ok(Some(Arrival::Frame(header, payload)));
             }
@@ -172,7 +174,7 @@ impl Inbound {
         let len = self.piece_left.min(self.end - self.start);
         if let Some(get) = self.gets.front().filter(|get| !get.is_bad) {
             let bytes = self.bytes[self.start..].as_ptr();
-            // SAFETY: the piece fits the rest, which is ours to write and no part of the vector.
+            // SAFETY: the piece fits the rest, which is ours to write and no part of our bytes.
             unsafe { get.rest.cast::<u8>().as_ptr().copy_from_nonoverlapping(bytes, len) };
         }
         self.pass(len);

@@ -4,13 +4,14 @@
 //! from where it lies, a piece at a time, so that frames can go between its pieces.
 
 use std::collections::VecDeque;
+use std::io;
 
 use bellwire_core::transport::{Gather, GetError};
 use bellwire_core::{View, Violation};
 use zerocopy::IntoBytes;
 
 use super::wire::{Control, FRAME_BYTES, MAX_FETCHES, PREFIX_BYTES, Prefix, bye};
-use crate::os::{Stop, Stream};
+use crate::os::{Stop, Stream, Zeros};
 
 /// Pages that no burst reaches are never touched.
 const BUFFER_BYTES: usize = 2 * FRAME_BYTES;
@@ -45,7 +46,7 @@ struct Piece {
 
 #[derive(Debug)]
 pub(super) struct Outbound {
-    bytes: Vec<u8>,
+    bytes: Zeros,
     /// The bytes that have not been written.
     start: usize,
     end: usize,
@@ -58,9 +59,9 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
-    pub(super) fn new() -> Self {
-        Self {
-            bytes: vec![0; BUFFER_BYTES],
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self {
+            bytes: Zeros::new(BUFFER_BYTES)?,
             start: 0,
             end: 0,
             piece: None,
@@ -68,7 +69,7 @@ impl Outbound {
             fetches: VecDeque::new(),
             exposures: Vec::new(),
             spare: Vec::new(),
-        }
+        })
     }
 
     /// How many bytes of frames wait.

@@ -172,9 +172,12 @@ impl Tcp {
                 self.fail(link, cause);
             }
             Some(News::Up(link, stream, has_rdma)) => {
-                self.rdma_peers.extend(has_rdma.then_some(link));
                 self.adopt(link);
-                self.slots[link as usize] = Slot::Open(Box::new(Connection::new(stream)));
+                let Ok(connection) = Connection::new(stream) else {
+                    return self.fail(link, Cause::OutOfMemory);
+                };
+                self.rdma_peers.extend(has_rdma.then_some(link));
+                self.slots[link as usize] = Slot::Open(Box::new(connection));
                 let mut limits = Limits::new(PAYLOAD_BYTES as u32);
                 limits.holds_frames = true;
                 self.events.push_back(Event::Opened(link, limits));
