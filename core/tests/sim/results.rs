@@ -122,6 +122,11 @@ impl World {
     pub(crate) fn check_rest(&mut self, node: usize) {
         let (model, ledger) = (&self.model, &self.model.ledgers[node]);
         assert_eq!(ledger.unreported, [], "a failure was not reported");
+        for message in ledger.unexpected.iter().map(|&index| &model.messages[index]) {
+            let is_void = message.is_offered() && message.fate.is_withdrawn;
+            let is_open = model.channels[&message.to].cause.is_none();
+            assert!(!(is_void && is_open), "an offer was not retracted: {message:?}");
+        }
         // An event that waits for credit holds up the one-sided operations behind it.
         let blocked = ledger.operations.values().filter_map(|operation| {
             let Role::Remote(index, place) = operation.role else { return None };
