@@ -151,12 +151,13 @@ impl Ring<'_> {
         unsafe { self.counters.word(4) }
     }
 
+    /// Whatever a peer has written, the bytes are whole lines, on which aligned stores rely.
     fn freed(&self) -> Position {
         Position {
             // ORDERING: pairs with the store of the slot count in `Consumer::free`.
             slots: self.freed_slots().load(Acquire),
             // ORDERING: pairs with the store of the byte count in `Consumer::free`.
-            bytes: self.freed_bytes().load(Acquire),
+            bytes: self.freed_bytes().load(Acquire) & const { !(LINE_BYTES as u32 - 1) },
         }
     }
 

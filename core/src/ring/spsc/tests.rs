@@ -5,7 +5,8 @@ extern crate std;
 use std::collections::VecDeque;
 use std::vec;
 
-use super::{FRONT_BYTES, Region, Shape, split};
+use super::{FRONT_BYTES, Producer, Region, Shape, split};
+use crate::sync::Ordering::Relaxed;
 
 const CIRCLE_BYTES: u32 = 1 << 20;
 /// Both sides of each rule for the room that a payload takes.
@@ -57,5 +58,20 @@ fn any_mix_arrives_whole_and_a_producer_that_is_caught_up_with_has_room() {
             }
         }
         assert!(!sent.is_empty() || producer.has_room());
+    }
+}
+
+#[test]
+fn payloads_start_on_a_line_whatever_count_a_peer_has_left() {
+    let mut memory = vec![0; shape().bytes() + 64];
+    let region = Region::new(&mut memory);
+    // SAFETY: this producer pushes nothing, and is gone before the real one attaches.
+    let ring = Producer::attach(unsafe { region.alias() }, shape()).unwrap().ring;
+    ring.freed_bytes().store(1, Relaxed);
+    let (mut producer, mut consumer) = split(region, shape()).unwrap();
+    for _ in 0..600 {
+        producer.push([0, 0], &[7; 2048]).unwrap();
+        let payload = consumer.pop().unwrap().unwrap().payload;
+        assert_eq!((payload.as_ptr().addr() % 64, payload.read()), (0, Some([7u8; 2048])));
     }
 }

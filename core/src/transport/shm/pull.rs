@@ -116,11 +116,8 @@ impl Pull {
     pub(super) fn take_piece(&mut self, exposure: u64, offset: u64, piece: View<'_>) -> bool {
         let is_next =
             (exposure, offset) == (self.key[1], self.front as u64) && self.error.is_none();
-        let Some(relay) = self
-            .relay
-            .as_mut()
-            .filter(|it| is_next && piece.len() <= it.asked.wrapping_sub(self.front))
-        else {
+        let fits = |it: &&mut Relay| (1..=it.asked.wrapping_sub(self.front)).contains(&piece.len());
+        let Some(relay) = self.relay.as_mut().filter(|it| is_next && fits(it)) else {
             return false;
         };
         // SAFETY: what has been asked for is inside the buffer, and no peer writes one that is relayed.
