@@ -180,6 +180,7 @@ impl<P: Platform> Worker<P> {
 
     /// A [`poll`](Self::poll) that may also do the [`next_success`](Self::next_success) after it, and
     /// so spare a receive its way through the completion queue.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn poll_for_success(&mut self) -> (Progress, Option<(RequestId, Envelope)>) {
         self.poll_taking(true)
@@ -268,7 +269,7 @@ impl<P: Platform> Worker<P> {
         }
         *failure = self.next_failure();
         if failure.is_none() {
-            has_worked |= self.dispatch();
+            has_worked |= !self.transport.is_disowned() && self.dispatch();
             self.has_chores = !self.arbiter.is_idle() || !self.failed.is_empty();
         }
         has_worked

@@ -188,6 +188,13 @@ pub unsafe trait Transport {
     /// Does a bounded amount of work. `None` means that there was none to do.
     fn poll(&mut self) -> Option<Event<'_>>;
 
+    /// Whether [`poll`](Self::poll) would give [`Event::Lost`] because queued work is not ours to do,
+    /// as in a forked process. Then none is done first.
+    #[inline]
+    fn is_disowned(&self) -> bool {
+        false
+    }
+
     /// A shortcut to [`poll`](Self::poll) for the common cases, which is inlined into the caller. It
     /// is unsure often enough that no other work starves.
     #[inline(always)]

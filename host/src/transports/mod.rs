@@ -331,6 +331,10 @@ unsafe impl Transport for Transports {
         on_link!(self.close(link) else true)
     }
 
+    fn is_disowned(&self) -> bool {
+        self.is_inherited()
+    }
+
     fn arm(&mut self) -> bool {
         !self.is_inherited()
             && !self.window.is_asked()

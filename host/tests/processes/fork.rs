@@ -3,7 +3,7 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
-use bellwire::{Cause, Context, Filter, TransportKind};
+use bellwire::{Cause, Context, Filter, Path, Rights, Signal, TransportKind};
 
 use crate::common::{assert_pattern, cause, failure, on, on_each_transport, pattern};
 use crate::death::{assert_echoes, echo};
@@ -80,6 +80,29 @@ fn inherited_handles_fail_a_new_context_works_and_the_parent_is_unharmed() {
             assert_eq!(worker.next_failure(), None);
             worker.close(peer);
             child.finish();
+        });
+    });
+}
+
+#[test]
+fn a_child_does_none_of_its_parents_queued_work() {
+    const LEN: usize = 32 << 20;
+    on(TransportKind::Shm, |scene| {
+        scene.alone(|scene| {
+            let context = Context::with_settings(scene.settings.clone()).unwrap();
+            let mut worker = context.worker().unwrap();
+            let itself = worker.connect(&worker.address().clone()).unwrap();
+            let region = context.allocate(LEN, Rights::all()).unwrap();
+            let remote = worker.unpack(itself, region.key()).unwrap();
+            let put = worker.start_put_signal(&remote, 0, vec![1u8; LEN], Signal::Event(1));
+            assert!(remote.copy_path() == Path::Cpu && worker.stats().engine.pending_requests == 1);
+            if is_child() {
+                exit_after(|| {
+                    drop(put);
+                    while worker.progress() {}
+                });
+            }
+            worker.wait(put).0.unwrap();
         });
     });
 }
