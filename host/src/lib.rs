@@ -113,6 +113,8 @@ pub use region::{Access, Allocated, Key, Region, Registered};
 pub use remote::{Fetch, Remote};
 pub use report::{TransportInfo, transports};
 pub use request::{Handle, Outcome, Pending, RecvRequest, Request};
+#[doc(hidden)]
+pub use settings::parse_time;
 pub use settings::{ByteSize, ParseError, Setting, Settings, SettingsError, TransportKind};
 pub use several::{RequestSet, Ticket};
 #[cfg(feature = "tokio")]

@@ -90,6 +90,10 @@ fn sizes_read_in_any_usual_spelling() {
     for (text, bytes) in [("0", 0), ("0k", 0), ("8", 8), (".5m", 1 << 19), ("1.25 GB", 5 << 28)] {
         assert_eq!(text.parse(), Ok(ByteSize(bytes)), "{text:?}");
     }
+    for (text, bytes) in [("1 megabyte", 1 << 20), ("8 MBytes", 8 << 20), ("1.3k", 1331)] {
+        assert_eq!(text.parse(), Ok(ByteSize(bytes)), "{text:?}");
+    }
+    assert_eq!(with("rdma_mtu", "4KiB"), Ok(Settings::default().rdma_mtu(4096)));
     assert_eq!(format!("{:>6}|{}", ByteSize(1 << 20), ByteSize(1025)), "  1MiB|1025B");
 }
 
@@ -115,6 +119,9 @@ fn times_read_in_any_usual_spelling() {
     let spin = |micros| Ok(Settings::default().spin(Duration::from_micros(micros)));
     for text in ["50us", "50\u{b5}s", "50 \u{3bc}s", "50USEC", "0.05 ms", "50000ns", "\t50us\r"] {
         assert_eq!(with("spin", text), spin(50), "{text:?}");
+    }
+    for text in ["2000usecs", "2 millis", "2 Milliseconds", "0.002 secs"] {
+        assert_eq!(with("spin", text), spin(2000), "{text:?}");
     }
     for (text, micros) in [("0", 0), ("1.5 ms", 1500), ("2S", 2_000_000), ("0.5min", 30_000_000)] {
         assert_eq!(with("spin", text), spin(micros), "{text:?}");

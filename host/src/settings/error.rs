@@ -46,21 +46,30 @@ pub enum SettingsError {
 impl SettingsError {
     /// A setting names something that this machine does not have.
     pub(crate) fn absent(key: &str, value: &str, choices: Vec<String>) -> Self {
-        let cause = ParseError::new("this machine has no such device or address");
+        let meant = nearest(value, choices.iter().map(String::as_str));
+        let hint =
+            if meant.is_empty() { String::new() } else { format!("; did you mean {meant}?") };
+        let cause = ParseError::new(format!("this machine has no such device or address{hint}"));
         Self::BadValue { origin: key.into(), value: value.into(), cause, valid: choices.join(", ") }
     }
 
     pub(super) fn unknown(name: &str, choices: Vec<String>) -> Self {
         let nearest = nearest(name, choices.iter().map(String::as_str)).into();
-        Self::Unknown { name: name.into(), nearest, choices }
+        Self::Unknown { name: abridged(name), nearest, choices }
     }
+}
+
+/// As much of a user's text as is worth showing or comparing.
+pub(super) fn abridged(text: &str) -> String {
+    text.char_indices().nth(200).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
 /// The choice that is spelt most like `name`.
 pub(super) fn nearest<'a>(name: &str, choices: impl Iterator<Item = &'a str>) -> &'a str {
     // The prefix that all variables share would make short ones look alike.
-    let stem = |name: &str| name.trim_start_matches(PREFIX).to_lowercase();
-    let likeness = |choice: &str| strsim::jaro_winkler(&stem(name), &stem(choice));
+    let stem = |name: &str| abridged(name.trim_start_matches(PREFIX)).to_lowercase();
+    let name = stem(name);
+    let likeness = |choice: &str| strsim::jaro_winkler(&name, &stem(choice));
     choices.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
 }
 

@@ -37,8 +37,9 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, SettingsError> {
 }
 
 fn read_text(path: &Path) -> io::Result<String> {
-    String::from_utf8(os::read_file(path, MAX_SIZE)?)
-        .map_err(|_| io::Error::other("it is not UTF-8"))
+    String::from_utf8(os::read_file(path, MAX_SIZE)?).map_err(|_| {
+        io::Error::other("it is not UTF-8, as TOML must be: save it with that encoding")
+    })
 }
 
 fn line_of(line_ends: &[usize], offset: usize) -> usize {

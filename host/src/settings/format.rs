@@ -113,15 +113,21 @@ impl Format for Time {
 pub(super) struct Count {
     range: RangeInclusive<u32>,
     only_powers_of_two: bool,
+    /// Whether it counts bytes, and so may have a unit.
+    is_size: bool,
 }
 
 impl Count {
     pub(super) fn any(range: RangeInclusive<u32>) -> Self {
-        Self { range, only_powers_of_two: false }
+        Self { range, only_powers_of_two: false, is_size: false }
     }
 
     pub(super) fn power_of_two(range: RangeInclusive<u32>) -> Self {
-        Self { range, only_powers_of_two: true }
+        Self { only_powers_of_two: true, ..Self::any(range) }
+    }
+
+    pub(super) fn of_bytes(self) -> Self {
+        Self { is_size: true, ..self }
     }
 }
 
@@ -129,6 +135,11 @@ impl Format for Count {
     type Value = u32;
 
     fn parse(&self, text: &str) -> Result<u32, ParseError> {
+        if let Ok(ByteSize(bytes)) = text.parse()
+            && self.is_size
+        {
+            return bytes.try_into().map_err(|_| ParseError::new("it is too large"));
+        }
         text.replace('_', "").parse().map_err(|error: ParseIntError| {
             ParseError::new(match error.kind() {
                 IntErrorKind::PosOverflow => "it is too large",

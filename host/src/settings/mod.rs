@@ -19,7 +19,7 @@ pub use self::table::Settings;
 use self::table::{ROWS, Row};
 pub use self::transports::TransportKind;
 pub(crate) use self::transports::TransportSet;
-pub use self::units::ByteSize;
+pub use self::units::{ByteSize, parse_time};
 
 const PREFIX: &str = "BELLWIRE_";
 const FILE_VARIABLE: &str = "BELLWIRE_CONFIG";
@@ -62,6 +62,7 @@ impl Settings {
     /// # Errors
     ///
     /// As for `from_env`.
+    #[doc(hidden)]
     pub fn from_env_with_origins() -> Result<(Self, HashMap<&'static str, String>), SettingsError> {
         let (mut settings, mut origins) = (Self::default(), Origins::new());
         if let Some(path) = env::var_os(FILE_VARIABLE).filter(|path| !path.is_empty()) {
@@ -164,7 +165,7 @@ impl Row {
     }
 
     fn refuse(&self, origin: &str, value: &str, cause: ParseError) -> SettingsError {
-        let (origin, value) = (origin.into(), value.into());
+        let (origin, value) = (origin.into(), error::abridged(value));
         SettingsError::BadValue { origin, value, cause, valid: (self.valid)() }
     }
 }

@@ -216,7 +216,7 @@ settings! {
         rdma_pkey: Option<u32> = None, Auto(Partition), |key: u16| Some(key.into());
 
         /// The most bytes in an RDMA packet. Auto takes the smaller of the two ports' own.
-        rdma_mtu: Option<u32> = None, Auto(Count::power_of_two(256..=4096)),
+        rdma_mtu: Option<u32> = None, Auto(Count::power_of_two(256..=4096).of_bytes()),
             |bytes: u32| Some(bytes);
 
         /// How long an RDMA device waits for an acknowledgement. It may take twice as long.

@@ -7,30 +7,33 @@ use std::time::Duration;
 use super::ParseError;
 
 /// Units from the smallest up: how many of the smallest each is, and its spellings. The first
-/// spelling is the one printed.
+/// spelling is the one printed, and any of three letters or more may have a plural.
 struct Scale(&'static [(u64, &'static [&'static str])]);
 
 const SIZE: Scale = Scale(&[
-    (1, &["B", "", "byte", "bytes"]),
-    (1 << 10, &["KiB", "k", "kb", "ki"]),
-    (1 << 20, &["MiB", "m", "mb", "mi"]),
-    (1 << 30, &["GiB", "g", "gb", "gi"]),
-    (1 << 40, &["TiB", "t", "tb", "ti"]),
+    (1, &["B", "", "byte"]),
+    (1 << 10, &["KiB", "k", "kb", "ki", "kbyte", "kilobyte", "kibibyte"]),
+    (1 << 20, &["MiB", "m", "mb", "mi", "mbyte", "megabyte", "mebibyte"]),
+    (1 << 30, &["GiB", "g", "gb", "gi", "gbyte", "gigabyte", "gibibyte"]),
+    (1 << 40, &["TiB", "t", "tb", "ti", "tbyte", "terabyte", "tebibyte"]),
 ]);
 
 const TIME: Scale = Scale(&[
-    (1, &["ns", "nsec", "nanosecond", "nanoseconds"]),
+    (1, &["ns", "nsec", "nano", "nanosecond"]),
     // The micro sign and the Greek letter mu look alike, and keyboards give either.
-    (1_000, &["us", "\u{b5}s", "\u{3bc}s", "usec", "microsecond", "microseconds"]),
-    (1_000_000, &["ms", "msec", "millisecond", "milliseconds"]),
-    (1_000_000_000, &["s", "sec", "secs", "second", "seconds"]),
-    (60_000_000_000, &["min", "m", "mins", "minute", "minutes"]),
-    (3_600_000_000_000, &["h", "hr", "hrs", "hour", "hours"]),
+    (
+        1_000,
+        &["us", "\u{b5}s", "\u{3bc}s", "usec", "\u{b5}sec", "\u{3bc}sec", "micro", "microsecond"],
+    ),
+    (1_000_000, &["ms", "msec", "milli", "millisecond"]),
+    (1_000_000_000, &["s", "sec", "second"]),
+    (60_000_000_000, &["min", "m", "minute"]),
+    (3_600_000_000_000, &["h", "hr", "hrs", "hour"]),
 ]);
 
 impl Scale {
-    /// Reads a decimal number and a unit, as a count of the smallest unit. No floating point is
-    /// used, so the result is exact or an error.
+    /// Reads a decimal number and a unit, as a count of the smallest unit. A fraction of a larger
+    /// unit, as in `1.3M`, is rounded down to that.
     fn parse<T: TryFrom<u128>>(&self, text: &str) -> Result<T, ParseError> {
         let text = text.trim();
         let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.' || c == '_');
@@ -49,7 +52,7 @@ impl Scale {
         let factor = if digits == 0 && unit.is_empty() { 1 } else { self.factor(unit.trim())? };
         let scaled = digits.checked_mul(factor.into()).ok_or_else(too_large)?;
         match 10u128.checked_pow(fraction.len() as u32) {
-            Some(divisor) if scaled.is_multiple_of(divisor) => {
+            Some(divisor) if scaled.is_multiple_of(divisor) || (factor > 1 && scaled > divisor) => {
                 T::try_from(scaled / divisor).map_err(|_| too_large())
             }
             _ => Err(ParseError::new(format!("it is not a multiple of {}", self.print(1)))),
@@ -58,7 +61,8 @@ impl Scale {
 
     fn factor(&self, unit: &str) -> Result<u64, ParseError> {
         let lower = unit.to_lowercase();
-        let matches = |names: &[&str]| names.iter().any(|name| name.eq_ignore_ascii_case(&lower));
+        let single = lower.strip_suffix('s').filter(|it| it.chars().count() > 2).unwrap_or(&lower);
+        let matches = |names: &[&str]| names.iter().any(|name| name.eq_ignore_ascii_case(single));
         if let Some(&(factor, _)) = self.0.iter().find(|(_, names)| matches(names)) {
             return Ok(factor);
         }
@@ -107,7 +111,8 @@ impl fmt::Display for ByteSize {
     }
 }
 
-pub(super) fn parse_time(text: &str) -> Result<Duration, ParseError> {
+/// For the `bellwire` command. It is no part of the API.
+pub fn parse_time(text: &str) -> Result<Duration, ParseError> {
     TIME.parse(text).map(Duration::from_nanos)
 }
 
