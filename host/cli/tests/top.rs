@@ -53,7 +53,7 @@ fn until(pid: u32, arguments: &[&str], accepts: impl Fn(&str) -> bool) -> String
 fn fresh_counters() -> Value {
     let is_fresh = |text: &str| {
         let counters: Value = serde_json::from_str(text).unwrap();
-        counters["workers"].as_array().unwrap().iter().all(|it| it["silent_ms"] == 0)
+        counters["workers"].as_array().unwrap().iter().all(|it| it["silent_ns"] == 0)
     };
     serde_json::from_str(&until(process::id(), &["--json"], is_fresh)).unwrap()
 }

@@ -8,6 +8,7 @@ use super::tables::{Column, Row, TABLES};
 
 /// It rises when a name changes its meaning or goes, and not for a new one.
 const JSON_VERSION: u32 = 1;
+const NS: u64 = 1_000_000_000;
 
 /// Text in double quotes. The two formats differ only in how they write a control character.
 fn quote(out: &mut String, text: &str, is_json: bool) -> fmt::Result {
@@ -76,13 +77,19 @@ impl Counters {
             let Some(noun) = table.singular.filter(|_| !rows.is_empty()) else { continue };
             for (index, &Column { name, is_total, help }) in table.columns.iter().enumerate() {
                 let (suffix, kind) = if is_total { ("_total", "counter") } else { ("", "gauge") };
-                let metric = format!("bellwire_{noun}_{name}{suffix}");
+                // Prometheus has every time in seconds.
+                let time = name.strip_suffix("_ns");
+                let (name, unit) = time.map_or((name, ""), |name| (name, "_seconds"));
+                let metric = format!("bellwire_{noun}_{name}{unit}{suffix}");
                 writeln!(out, "# HELP {metric} {help}\n# TYPE {metric} {kind}")?;
                 for row in rows {
                     if let Some(value) = row.values.get(index) {
                         out.push_str(&metric);
                         labels(out, table.labels, row, false)?;
-                        writeln!(out, "}} {value}")?;
+                        match time {
+                            Some(_) => writeln!(out, "}} {}.{:09}", value / NS, value % NS)?,
+                            None => writeln!(out, "}} {value}")?,
+                        }
                     }
                 }
             }

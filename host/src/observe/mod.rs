@@ -21,7 +21,7 @@ pub struct Stats {
     /// Endpoints, requests and messages.
     pub engine: crate::EngineStats,
     /// Peers that have a ring of their own in this worker's shared memory.
-    pub lanes: u32,
+    pub shm_lanes: u32,
     /// How often the worker has asked the system for private memory or given some back.
     pub memory_calls: u64,
     /// How much of it the worker has.
@@ -58,10 +58,10 @@ impl Counters {
 impl Worker {
     /// What the worker holds and has done.
     pub fn stats(&self) -> Stats {
-        let lanes = self.engine.transport().shm().map_or(0, |shm| shm.lanes_in_use());
+        let shm_lanes = self.engine.transport().shm().map_or(0, |shm| shm.lanes_in_use());
         Stats {
             engine: self.engine.stats(),
-            lanes,
+            shm_lanes,
             memory_calls: self.pages.calls(),
             memory_bytes: self.pages.bytes(),
         }

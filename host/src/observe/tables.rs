@@ -55,7 +55,7 @@ pub(super) const TABLES: [Table; 5] = [
         singular: Some("worker"),
         labels: &["worker", "name"],
         columns: &[
-            level("silent_ms", "For how long it has been asked for its counters in vain."),
+            level("silent_ns", "For how long it has been asked for its counters in vain."),
             level("time_ns", "When it gave them, by the monotonic clock."),
             SENT,
             total("sent_bytes", "The bytes of messages that have left."),
@@ -63,12 +63,14 @@ pub(super) const TABLES: [Table; 5] = [
             total("received_bytes", "The bytes of messages that have arrived."),
             total("fetched_bytes", "Bytes of long messages that came in one copy."),
             total("streamed_bytes", "Bytes of long messages that came in frames instead."),
+            total("remote_operations", "Puts, gets and atomics, but for plain loads and stores."),
+            total("remote_bytes", "The bytes of those puts and gets."),
             STALLS,
             PENDING,
             UNEXPECTED,
             level("unexpected_bytes", "The memory that those messages take."),
             level("endpoints", "Endpoints whose link has not been released."),
-            level("lanes", "Peers that have a ring of their own in its shared memory."),
+            level("shm_lanes", "Peers that have a ring of their own in its shared memory."),
             level("memory_bytes", "The private memory of its tables and pools."),
         ],
     },
@@ -135,9 +137,9 @@ impl Counters {
     }
 
     /// Fills in what one worker's engine does not know.
-    pub(super) fn sign(&mut self, name: &str, silent_ms: u64) {
+    pub(super) fn sign(&mut self, name: &str, silent_ns: u64) {
         let row = &mut self.rows[0][0];
-        (row.labels[1], row.values[0]) = (name.into(), silent_ms);
+        (row.labels[1], row.values[0]) = (name.into(), silent_ns);
     }
 }
 
@@ -157,6 +159,8 @@ pub(super) fn gather(engine: &Engine) -> Counters {
         totals.received_bytes,
         stats.fetched_bytes,
         stats.streamed_bytes,
+        totals.remote_operations,
+        totals.remote_bytes,
         totals.stalls,
         stats.pending_requests as u64,
         stats.unexpected_messages as u64,

@@ -68,7 +68,7 @@ impl Sill {
         let silence = state.asked_at.map_or(Duration::ZERO, |asked_at| asked_at.elapsed());
         let mut counters =
             state.last_answer.clone().unwrap_or_else(|| Counters::unknown(self.worker));
-        counters.sign(&state.name, silence.as_millis() as u64);
+        counters.sign(&state.name, silence.as_nanos() as u64);
         counters
     }
 }

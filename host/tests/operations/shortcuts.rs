@@ -12,7 +12,7 @@ struct Sender(Worker, Endpoint);
 impl Sender {
     fn to(receiver: &mut Worker, mut worker: Worker) -> (Self, Endpoint) {
         let peer = worker.connect(receiver.address()).unwrap();
-        let (lanes, mut sender) = (receiver.stats().lanes, Self(worker, peer));
+        let (lanes, mut sender) = (receiver.stats().shm_lanes, Self(worker, peer));
         let mut exchange = |receiver: &mut Worker| {
             let (send, receive) =
                 (sender.0.start_send(peer, 0, vec![0u8]), receiver.start_recv(0, vec![0u8]));
@@ -20,7 +20,7 @@ impl Sender {
             sender.0.wait(send).0.unwrap();
             receiver.wait(receive).0.unwrap().peer
         };
-        while receiver.stats().lanes == lanes {
+        while receiver.stats().shm_lanes == lanes {
             exchange(receiver);
         }
         let known_as = [(); 4].map(|()| exchange(receiver))[0];

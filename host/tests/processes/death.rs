@@ -186,7 +186,7 @@ fn a_producer_that_stops_or_dies_in_its_slot_holds_up_nobody() {
                     assert_eq!(failure(&mut worker), (peer, Cause::PeerDied));
                 }
                 drive(&mut worker, |worker| worker.stats().engine.endpoints == 1);
-                assert!(worker.stats().lanes <= 1);
+                assert!(worker.stats().shm_lanes <= 1);
             }
             linger(&mut worker, Duration::from_millis(10));
             assert_eq!(worker.stats().engine.unexpected_messages, 0);

@@ -120,7 +120,7 @@ fn peers_that_have_gone_idle_hold_no_ring_and_little_memory() {
             let mut serve = |peers| {
                 for _ in 0..peers {
                     (0..MESSAGES).for_each(|_| _ = worker.recv(1, &mut [0u8; 1000]).unwrap());
-                    most_lanes = most_lanes.max(worker.stats().lanes);
+                    most_lanes = most_lanes.max(worker.stats().shm_lanes);
                 }
                 [worker.stats().memory_bytes, system::resident_bytes()]
             };
@@ -130,7 +130,7 @@ fn peers_that_have_gone_idle_hold_no_ring_and_little_memory() {
                 assert!(each < 2048, "a peer takes {each} bytes");
             }
             assert!(most_lanes > 0, "the peers were busy");
-            drive(&mut worker, |worker| worker.stats().lanes == 0);
+            drive(&mut worker, |worker| worker.stats().shm_lanes == 0);
             assert_eq!(worker.stats().engine.endpoints, PEERS);
         });
     });

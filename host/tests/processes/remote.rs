@@ -57,6 +57,26 @@ fn an_empty_region_has_a_key_and_takes_empty_operations() {
 }
 
 #[test]
+fn operations_are_counted_unless_they_are_plain_loads_and_stores() {
+    fn counted(worker: &Worker) -> [u64; 2] {
+        let page = worker.counters().unwrap().to_prometheus();
+        ["operations", "bytes"].map(|unit| {
+            let metric = format!("bellwire_worker_remote_{unit}_total");
+            let line = page.lines().find(|line| line.starts_with(&metric)).unwrap();
+            line.rsplit_once(' ').unwrap().1.parse().unwrap()
+        })
+    }
+    on_each_memory!(|rig| {
+        let (remote, [operations, bytes]) = (rig.open(100, Rights::all()), counted(&rig.worker));
+        rig.worker.put(&remote, 0, &[1u8; 100]).unwrap();
+        rig.worker.flush(rig.peer).unwrap();
+        rig.worker.get(&remote, 0, &mut [0u8; 7]).unwrap();
+        let times = u64::from(remote.copy_path() != Path::Cpu);
+        assert_eq!(counted(&rig.worker), [operations + 2 * times, bytes + 107 * times]);
+    });
+}
+
+#[test]
 fn lists_are_gathered_and_scattered() {
     const LEN: usize = 200_000;
     on_each_memory!(|rig| {

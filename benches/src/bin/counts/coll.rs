@@ -32,7 +32,7 @@ fn ranks() -> [(Worker, Group); 2] {
         }
         ranks.iter_mut().zip(barriers).for_each(|((worker, _), it)| worker.wait(it).0.unwrap());
     }
-    assert!(ranks.iter().all(|(worker, _)| worker.stats().lanes == 1));
+    assert!(ranks.iter().all(|(worker, _)| worker.stats().shm_lanes == 1));
     ranks
 }
 

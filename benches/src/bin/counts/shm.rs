@@ -50,7 +50,7 @@ fn each_message(mut exchange: impl FnMut(&mut Worker, Endpoint, &mut Worker, u64
     let context = context(Duration::from_secs(3600));
     let mut receiver = context.worker().unwrap();
     let (mut sender, peer) = busy_sender(&context, &mut receiver);
-    assert_eq!(receiver.stats().lanes, 1);
+    assert_eq!(receiver.stats().shm_lanes, 1);
     for serial in 0..MESSAGES {
         exchange(&mut sender, peer, &mut receiver, serial);
         sender.progress();
@@ -133,8 +133,8 @@ fn empty_poll(meter: &mut Meter, peers: usize) {
     let context = context(idle_time);
     let mut receiver = context.worker().unwrap();
     let senders: Vec<_> = (0..peers).map(|_| busy_sender(&context, &mut receiver)).collect();
-    assert!(receiver.stats().lanes > 0, "the peers were busy");
-    while receiver.stats().lanes > 0 {
+    assert!(receiver.stats().shm_lanes > 0, "the peers were busy");
+    while receiver.stats().shm_lanes > 0 {
         receiver.wait_for_event(Some(idle_time));
     }
     assert_eq!(receiver.stats().engine.endpoints, senders.len());

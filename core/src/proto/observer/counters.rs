@@ -29,6 +29,10 @@ pub struct Totals {
     pub received_bytes: u64,
     /// Times that a frame had to wait: for credit, room on its link, a handshake or a fence.
     pub stalls: u64,
+    /// Puts, gets and atomics that have been started, but for plain accesses to a mapping.
+    pub remote_operations: u64,
+    /// The bytes of those puts and gets.
+    pub remote_bytes: u64,
 }
 
 /// What one endpoint holds and has done.
@@ -125,6 +129,12 @@ impl<S: ChunkSource> Tallies<S> {
             core::mem::take(tally).add_to(&mut self.totals, old);
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn count_remote(&mut self, len: usize) {
+        add(&mut self.totals.remote_operations, 1);
+        add(&mut self.totals.remote_bytes, len as u64);
     }
 
     #[inline(always)]

@@ -54,6 +54,13 @@ impl<S: ChunkSource> Observer<S> {
         Ok(())
     }
 
+    /// Comes when a one-sided operation has been given a request.
+    #[inline(always)]
+    pub(super) fn note_remote(&mut self, len: usize) {
+        #[cfg(feature = "counters")]
+        self.tallies.count_remote(len);
+    }
+
     /// The event's kind is a constant wherever this is called, so only its own addition is left.
     #[inline(always)]
     pub(super) fn note(&mut self, clock: &impl Clock, event: Event) {

@@ -105,6 +105,7 @@ impl<S: ChunkSource> Remotes<S> {
 
 impl<P: Platform> Worker<P> {
     /// Whether a queued operation may yet use the mapping of a [`Remote`] at `peer`.
+    #[doc(hidden)]
     pub fn holds_mappings(&self, peer: EndpointId) -> bool {
         let mut place = self.requests.bound.first(peer.index());
         core::iter::from_fn(|| self.requests.bound.next(&mut place)).any(|index| {
@@ -116,7 +117,11 @@ impl<P: Platform> Worker<P> {
     /// Makes a request of a job that has been checked, and takes it as far as it will go.
     #[inline(never)]
     pub(super) fn launch(&mut self, job: Job, cursor: Cursor) -> Result<RequestId, Error> {
+        let len = cursor.capacity();
         let id = self.enter(job, cursor)?;
+        if !matches!(job.work, Work::Flush | Work::Fence) {
+            self.observer.note_remote(len);
+        }
         let (link, index) = (job.remote.peer.index(), id.index());
         if job.is_local() && self.endpoints.at(link).is_some_and(|it| it.traffic.is_direct) {
             while self.send_next_frame(link, index) == Verdict::More {}

@@ -228,6 +228,7 @@ impl<P: Platform> Worker<P> {
     /// # Safety
     ///
     /// They may be written.
+    #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn try_get_raw(
         &self,

@@ -82,10 +82,10 @@ pub(super) fn draw(process: &Process, before: &Value, now: &Value) -> String {
 
 fn worker(earlier: &Reading<'_>, later: &Reading<'_>) -> Vec<String> {
     let (before, now, mut lines) = (earlier.worker(), later.worker(), Vec::new());
-    if let silent_ms @ 1.. = number(now, "silent_ms") {
+    if let silent_ns @ 1.. = number(now, "silent_ns") {
         lines.push(format!(
             "NOT MAKING PROGRESS for at least {:.1} s: its thread is busy or blocked outside Bellwire.",
-            silent_ms as f64 / 1e3
+            silent_ns as f64 / 1e9
         ));
         if now["time_ns"].is_null() {
             return lines;
@@ -94,15 +94,16 @@ fn worker(earlier: &Reading<'_>, later: &Reading<'_>) -> Vec<String> {
     }
     let span_ns = before["time_ns"].as_u64().and_then(|it| number(now, "time_ns").checked_sub(it));
     let span = Span(span_ns.filter(|&ns| ns != 0).map(|ns| ns as f64 / 1e9));
-    let level = |row: &Value, key| short(number(row, key) as f64);
-    for way in ["sent", "received"] {
-        let [messages, bytes] = ["messages", "bytes"].map(|unit| format!("{way}_{unit}"));
+    let level = |row: &Value, key: &str| short(number(row, key) as f64);
+    let remote = (number(now, "remote_operations") != 0).then_some(("remote", "operations"));
+    for (way, unit) in [("sent", "messages"), ("received", "messages")].into_iter().chain(remote) {
+        let [items, bytes] = [unit, "bytes"].map(|unit| format!("{way}_{unit}"));
         lines.push(format!(
-            "{way:<10}{:>7} messages/s {:>7} bytes/s; in all {} messages and {} bytes",
-            span.rate(before, now, &messages),
+            "{way:<10}{:>7} {unit}/s {:>7} bytes/s; in all {} {unit} and {} bytes",
+            span.rate(before, now, &items),
             span.rate(before, now, &bytes),
-            short(number(now, &messages) as f64),
-            short(number(now, &bytes) as f64),
+            level(now, &items),
+            level(now, &bytes),
         ));
     }
     lines.push(format!(
