@@ -17,18 +17,16 @@ enum Command {
     Perf(perf::Options),
     #[command(flatten)]
     Admin(bellwire_admin::Command),
-    /// The process that `perf` starts
-    #[command(hide = true)]
-    PerfPeer,
 }
 
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     let done = |()| ExitCode::SUCCESS;
-    let result = match Command::parse() {
-        Command::Perf(options) => perf::lead(&options).map(done),
-        Command::Admin(command) => command.run(Command::command),
-        Command::PerfPeer => perf::follow().map(done),
+    let is_peer = std::env::args_os().nth(1).is_some_and(|it| it == perf::PEER);
+    let result = match (!is_peer).then(Command::parse) {
+        Some(Command::Perf(options)) => perf::lead(&options).map(done),
+        Some(Command::Admin(command)) => command.run(Command::command),
+        None => perf::follow().map(done),
     };
     match result {
         Ok(code) => code,

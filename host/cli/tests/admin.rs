@@ -70,6 +70,7 @@ fn a_fault_in_a_file_is_named_with_its_line() {
         (b"spin = 0\nSPIN = '1s'", &["line 2", "spin is set twice"]),
         (b"spin = 2026-01-01", &["line 1", "is not text"]),
         (&utf16, &["it is not UTF-8"]),
+        (&[&[b'k'; 900_000][..], b" = 1"].concat(), &["line 1", "kkk...\"; did you mean"]),
         (&vec![b'\n'; 2 << 20], &["larger than the limit of 1MiB"]),
     ] {
         let (is_ok, message) = config(file, &[]);
@@ -108,6 +109,13 @@ fn the_doctor_passes_what_is_sound_slow_or_absent() {
     for transport in ["loopback", "shm", "tcp"] {
         assert!(is_ok && report.contains(&format!("ok {transport} 8B and 1MiB")), "{report}");
     }
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let (is_ok, report) = doctor(&[
+        ("BELLWIRE_TCP_PORTS", &port.to_string()),
+        ("BELLWIRE_TCP_ADVERTISE", "127.0.0.5"),
+        ("BELLWIRE_PROVIDERS", "trcae"),
+    ]);
+    assert!(is_ok && report.contains("ok tcp") && report.contains("advice providers"), "{report}");
     let (is_ok, report) = doctor(&[
         ("BELLWIRE_TRANSPORTS", "shm"),
         ("BELLWIRE_SHM_CROSS_MEMORY", "off"),
@@ -122,7 +130,7 @@ fn the_doctor_passes_what_is_sound_slow_or_absent() {
 fn the_doctor_fails_for_what_is_broken() {
     let (is_ok, report) = doctor(&[("BELLWIRE_SHM_DIR", "/no/such/place")]);
     assert!(!is_ok && report.contains("BROKEN shm") && report.contains("ok tcp"), "{report}");
-    assert!(report.contains("/no/such/place"), "{report}");
+    assert!(report.contains("/no/such/place") && report.contains("Check `shm_dir`"), "{report}");
     let (is_ok, report) = doctor(&[("BELLWIRE_LISTENER_KEY_FILE", "/dev/null")]);
     assert!(
         !is_ok && report.contains("BROKEN listener key") && report.contains("needs 16"),
@@ -142,5 +150,6 @@ fn completions_know_the_commands_and_their_options() {
     for shell in ["bash", "Zsh", "fish"] {
         let (is_ok, script) = run(&["completions", shell], &[]);
         assert!(is_ok && script.contains("doctor") && script.contains("tag_lat"), "{script}");
+        assert!(!script.contains("perf-peer"), "{script}");
     }
 }

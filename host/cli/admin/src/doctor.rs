@@ -21,7 +21,7 @@ enum Finding {
     Absent(String),
     /// It works, but is slow or near a limit. The second text says what to do.
     Advice(String, &'static str),
-    Broken(String),
+    Broken(String, &'static str),
 }
 
 use Finding::{Absent, Advice, Broken, Good};
@@ -39,6 +39,7 @@ pub(crate) fn run() -> Result<()> {
         ("huge pages", huge_pages()),
         ("NUMA", numa()),
         ("listener key", listener_key(&settings)),
+        ("providers", providers(&settings)),
         ("RDMA devices", rdma(&adapters, info(TransportKind::Verbs))),
     ];
     let exchanges = transports.iter().map(|info| (info.kind.name(), transport(info, &settings)));
@@ -48,14 +49,13 @@ pub(crate) fn run() -> Result<()> {
             Good(text) => ("ok", text),
             Absent(text) => ("absent", text),
             Advice(text, _) => ("advice", text),
-            Broken(text) => ("BROKEN", text),
+            Broken(text, _) => ("BROKEN", text),
         };
         writeln!(out, "{verdict:<8}{name:<15}{text}")?;
-        match finding {
-            Advice(_, fix) => writeln!(out, "{:23}{fix}", "")?,
-            Broken(_) => broken.push(name),
-            _ => {}
+        if let Advice(_, fix) | Broken(_, fix) = finding {
+            writeln!(out, "{:23}{fix}", "")?;
         }
+        broken.extend(matches!(finding, Broken(..)).then_some(name));
     }
     ensure!(broken.is_empty(), "broken: {}", broken.join(", "));
     Ok(())
@@ -141,12 +141,49 @@ fn numa() -> Finding {
 
 /// Nothing reads the key until a program listens or dials.
 fn listener_key(settings: &Settings) -> Finding {
-    if settings.list().any(|it| it.key == "listener_key_file" && it.value == "none") {
+    if crate::is_default(settings, "listener_key_file") {
         return Absent("none, so a listener lets anybody ask to connect".into());
     }
     let settings = settings.clone().transports([TransportKind::Tcp]).net_devices(["lo"]);
     let listen = || Context::with_settings(settings)?.worker()?.listen((Ipv4Addr::LOCALHOST, 0));
-    listen().map_or_else(|error| Broken(error.to_string()), |_| Good("it can be used".into()))
+    let fix =
+        "Point `listener_key_file` at a file of 16 or more random bytes that this user can read.";
+    listen().map_or_else(|error| Broken(error.to_string(), fix), |_| Good("it can be used".into()))
+}
+
+/// Nothing reads the names until a program makes a group.
+fn providers(settings: &Settings) -> Finding {
+    let settings = settings.clone().transports([TransportKind::Loopback]);
+    let group = || {
+        let mut worker = Context::with_settings(settings)?.worker()?;
+        let members = [worker.address().clone()];
+        worker.group(1, &members)
+    };
+    match group() {
+        Ok(_) => Good("collectives have their algorithms".into()),
+        Err(error) => {
+            Advice(error.to_string(), "Correct `providers`, unless your program adds its own.")
+        }
+    }
+}
+
+/// How to mend a transport that the settings insist on.
+fn mend(kind: TransportKind) -> &'static str {
+    match kind {
+        TransportKind::Shm => {
+            "Check `shm_dir`, `ulimit -f` and that memfd_create is allowed, or leave shm out of `transports`."
+        }
+        TransportKind::Tcp => {
+            "Check `net_devices`, `tcp_ports` and that `lo` is up, or leave tcp out of `transports`."
+        }
+        TransportKind::Verbs => {
+            "Install with `--features verbs` and check the `rdma_` settings, or stop naming RDMA in `rdma_devices` and `transports`."
+        }
+        TransportKind::Mlx5 => {
+            "Install with `--features verbs` on a machine with a ConnectX, or turn `mlx5` off."
+        }
+        _ => "Check the sizes in `bellwire config`, and the memory that this process may use.",
+    }
 }
 
 fn rdma(adapters: &[String], verbs: Option<&TransportInfo>) -> Finding {
@@ -167,12 +204,12 @@ fn transport(info: &TransportInfo, settings: &Settings) -> Finding {
         (Some(problem), _) if !settings.allows(info.kind) || is_optional => {
             return match Context::with_settings(settings.clone()) {
                 Err(bellwire::Error::Unsupported { transport, .. }) if transport == info.kind => {
-                    Broken(problem.clone())
+                    Broken(problem.clone(), mend(info.kind))
                 }
                 _ => Absent(problem.clone()),
             };
         }
-        (Some(problem), _) => return Broken(problem.clone()),
+        (Some(problem), _) => return Broken(problem.clone(), mend(info.kind)),
         (None, TransportKind::Loopback) => exchange_with_itself(settings),
         (None, kind) => exchange_with_a_peer(kind),
     };
@@ -180,7 +217,7 @@ fn transport(info: &TransportInfo, settings: &Settings) -> Finding {
         Ok(()) => {
             Good(format!("{} and {} arrive verified", ByteSize(SIZES[0]), ByteSize(SIZES[1])))
         }
-        Err(error) => Broken(format!("{error:#}")),
+        Err(error) => Broken(format!("{error:#}"), mend(info.kind)),
     }
 }
 

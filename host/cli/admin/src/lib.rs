@@ -18,6 +18,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use bellwire::Settings;
 use clap_complete::Shell;
 
 // A doc comment here would replace the command's own description.
@@ -73,10 +74,21 @@ fn complete(shell: Shell, mut command: clap::Command) -> anyhow::Result<()> {
     Ok(io::stdout().write_all(&script)?)
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.trim().trim_end_matches('s').parse().ok();
-    let seconds = seconds.filter(|seconds| (0.0..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds, from 0 to 86400")
+/// An option's time, which is in seconds unless it has a unit.
+#[doc(hidden)]
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let time = match text.trim().parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => bellwire::parse_time(text).ok(),
+    };
+    time.filter(|time| time.as_secs_f64() <= 86_400.0)
+        .ok_or("expected a number of seconds, from 0 to 86400, or a time as in 500ms")
+}
+
+/// Whether a setting is as it is by default.
+fn is_default(settings: &Settings, key: &str) -> bool {
+    let find = |settings: &Settings| settings.list().find(|it| it.key == key);
+    find(settings) == find(&Settings::default())
 }
 
 /// Says why a user's program did not start, and returns the code that a shell would.

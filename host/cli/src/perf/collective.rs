@@ -11,7 +11,7 @@ use bellwire::coll::op::Sum;
 use bellwire::{Group, World};
 use rustix::thread::sched_getaffinity;
 
-use super::pair::pin;
+use super::pair::{local_variables, pin};
 use super::report::{Report, Row};
 use super::{Options, Test};
 
@@ -149,7 +149,7 @@ pub(super) fn launch(options: &Options) -> Result<()> {
     job.args(options.calls.map(|calls| format!("--calls={calls}")));
     job.arg(format!("--seconds={}", options.seconds.as_secs_f64()));
     job.args(options.json.then_some("--json"));
-    job.env("BELLWIRE_TRANSPORTS", options.transport.name()).env("BELLWIRE_NET_DEVICES", "lo");
+    job.envs(local_variables(options.transport));
     match job.status().context("cannot start the ranks")? {
         status if status.success() => Ok(()),
         status => bail!("the ranks failed ({status})"),

@@ -25,6 +25,8 @@ use self::workloads::{ActiveCalls, ActiveStream, Memory, PingPong, StreamPingPon
 
 const MAX_SIZE: ByteSize = ByteSize(1 << 30);
 const MAX_SECONDS: f64 = 3600.0;
+/// The only argument of the process that `perf` starts. As a subcommand, shells would complete it.
+pub(crate) const PEER: &str = "perf-peer";
 const DEFAULT_SIZES: [usize; 9] =
     [8, 64, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 1 << 20, 4 << 20];
 
@@ -150,11 +152,10 @@ fn parse_address(text: &str) -> Result<SocketAddr> {
 }
 
 fn parse_seconds(text: &str) -> Result<Duration> {
-    let seconds =
-        text.trim().parse().ok().filter(|&seconds| seconds > 0.0 && seconds <= MAX_SECONDS);
-    seconds
-        .map(Duration::from_secs_f64)
-        .with_context(|| format!("give a number above 0 and up to {MAX_SECONDS}"))
+    let time = bellwire_admin::seconds(text).ok();
+    time.filter(|time| !time.is_zero() && time.as_secs_f64() <= MAX_SECONDS).with_context(|| {
+        format!("give seconds above 0 and up to {MAX_SECONDS}, or a time as in 50ms")
+    })
 }
 
 pub(crate) fn lead(options: &Options) -> Result<()> {

@@ -56,10 +56,24 @@ pub(super) fn pin(rank: usize) -> Result<()> {
     sched_setaffinity(None, &chosen).context("cannot pin the process")
 }
 
-/// A context that has only `transport`. Workers take calls only from this machine, since a peer on
-/// another comes through a listener.
+/// The variables that keep a process to `transport`. Workers take calls only from this machine, since
+/// a peer on another comes through a listener, so what is set for a firewall does not apply.
+pub(super) fn local_variables(transport: TransportKind) -> [(&'static str, &'static str); 4] {
+    [
+        ("BELLWIRE_TRANSPORTS", transport.name()),
+        ("BELLWIRE_NET_DEVICES", "lo"),
+        ("BELLWIRE_TCP_ADVERTISE", "auto"),
+        ("BELLWIRE_TCP_PORTS", "any"),
+    ]
+}
+
+/// A context with the [`local_variables`].
 pub(super) fn context(transport: TransportKind) -> Result<Context> {
-    Ok(Context::with_settings(Settings::from_env()?.transports([transport]).net_devices(["lo"]))?)
+    let mut settings = Settings::from_env()?;
+    for (variable, value) in local_variables(transport) {
+        settings.set(variable.trim_start_matches("BELLWIRE_"), value)?;
+    }
+    Ok(Context::with_settings(settings)?)
 }
 
 impl Pair {
@@ -71,11 +85,11 @@ impl Pair {
         let context = context(transport)?;
         let mut worker = context.worker()?;
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg("perf-peer").env("BELLWIRE_TRANSPORTS", transport.name()).stdin(Stdio::piped());
-        command.env("BELLWIRE_NET_DEVICES", "lo");
+        command.arg(super::PEER).envs(local_variables(transport)).stdin(Stdio::piped());
         let mut child = command.spawn().context("cannot start the peer")?;
         let mut input = child.stdin.take().expect("it was piped");
-        writeln!(input, "{}", worker.address())?;
+        // As an `io::Error`, a broken pipe would pass for that of our own output.
+        writeln!(input, "{}", worker.address()).map_err(|_| anyhow!("the peer process failed"))?;
         // A wait for an active message, or for the first contact, does not end with the peer.
         let watcher = thread::spawn(move || match child.wait() {
             Ok(status) if !status.success() => {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, fmt, fs, thread};
+use std::{fmt, fs, thread};
 
 use anyhow::{Context as _, Result};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -46,7 +46,7 @@ pub(super) fn run(options: &Options, signals: &Signals, command: Pid) -> Result<
 
     let (server, running) = (pmi::Server::new(ours), HashMap::new());
     let is_crowd = options.ranks as usize > thread::available_parallelism()?.get()
-        && ["BELLWIRE_PROVIDERS", "BELLWIRE_CONFIG"].iter().all(|it| env::var_os(it).is_none());
+        && bellwire::Settings::from_env().is_ok_and(|it| crate::is_default(&it, "providers"));
     let mut job = Supervisor { options, signals, server, running, is_crowd, code: None, due: None };
     let started = theirs.into_iter().try_for_each(|socket| job.start(&socket, limit));
     let code = match started {
