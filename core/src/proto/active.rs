@@ -236,6 +236,7 @@ impl<P: Platform> Worker<P> {
 
     /// The id and the length of what [`active`](Self::active) would give, if that has no header and
     /// the last poll found it whole.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn bare_active(&self) -> Option<(u16, usize)> {
         let Arrival { envelope, header, .. } = self.actives.in_place?;

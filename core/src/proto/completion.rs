@@ -122,6 +122,7 @@ impl<P: Platform> Worker<P> {
     }
 
     /// A shortcut to [`take`](Self::take) for a request that has simply succeeded. It may decline.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn take_success(&mut self, id: RequestId) -> Option<Completion> {
         let is_plain = |it: &&mut Request| it.phase == Phase::Succeeded && it.flags.is_empty();
@@ -170,6 +171,7 @@ impl<P: Platform> Worker<P> {
 
     /// A shortcut to [`next_completion`](Self::next_completion) for a request that has simply
     /// succeeded. It may decline.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn next_success(&mut self) -> Option<(RequestId, Envelope)> {
         let index = self.requests.completed.head();

@@ -40,7 +40,7 @@ impl<P: Platform> Worker<P> {
     ///
     /// [`Error::OutOfMemory`].
     #[inline]
-    pub fn start_compound(&mut self) -> Result<RequestId, Error> {
+    pub(crate) fn start_compound(&mut self) -> Result<RequestId, Error> {
         let (index, request) = self.requests.open(&mut self.arbiter)?;
         (request.state, request.detail, request.peer) = (State::Custom, 1, EndpointId::NONE);
         Ok(request.id(index))
@@ -54,7 +54,7 @@ impl<P: Platform> Worker<P> {
 
     /// Ends a compound request, unless it has ended. `word` is the tag of its completion.
     #[inline]
-    pub fn end_compound(&mut self, id: RequestId, word: u64, result: Result<(), Error>) {
+    pub(crate) fn end_compound(&mut self, id: RequestId, word: u64, result: Result<(), Error>) {
         if let Some(request) = self.requests.find(id).filter(|it| it.state == State::Custom) {
             (request.state, request.tag, request.len) = (State::Idle, word, 0);
             self.report(id.index(), result);

@@ -19,6 +19,7 @@ use crate::{Error, View};
 const STORED_PER_POLL: u32 = 64;
 
 /// How a [`recv_now`](Worker::recv_now) or a [`recv_stored_now`](Worker::recv_stored_now) began.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Received {
     /// The message is in the buffer, and no request was made.
@@ -106,6 +107,7 @@ impl<P: Platform> Worker<P> {
 
     /// Stands for a [`poll`](Self::poll) if that would find nothing, and returns whether it did. It
     /// calls nothing, so its caller needs no stack frame.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn poll_in_vain(&mut self) -> bool {
         let until_tick = self.until_tick;
@@ -182,6 +184,7 @@ impl<P: Platform> Worker<P> {
 
     /// A shortcut to a [`poll`](Self::poll) that finds an active message without a header. Returns
     /// whether [`active`](Self::active) has one now. It may handle another frame instead.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn poll_for_active(&mut self) -> bool {
         let Glance::Frame(link, header, payload) = self.glance() else { return false };
@@ -323,6 +326,7 @@ impl<P: Platform> Worker<P> {
 
     /// A [`recv`](Self::recv) that makes no request for a message that is there, stored or as the
     /// next frame. It may handle another frame instead.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn recv_now(&mut self, filter: &Filter, buffer: RecvBuffer) -> Received {
         let mailbox = self.mailboxes.of(Channel::USER);
@@ -375,6 +379,7 @@ impl<P: Platform> Worker<P> {
     }
 
     /// A [`recv`](Self::recv) that makes no request for a message that is stored whole.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn recv_stored_now(&mut self, filter: Filter, buffer: RecvBuffer) -> Received {
         let unexpected = &mut self.mailboxes.of(filter.channel).unexpected;

@@ -122,6 +122,7 @@ impl<P: Platform> Worker<P> {
 
     /// A shortcut to [`recv`](Self::recv) and [`watch`](Self::watch), for when no message is waiting.
     /// It may decline, and never gives a request that has ended.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn try_recv_watched(&mut self, filter: Filter, buffer: RecvBuffer) -> Option<RequestId> {
         self.can_post(filter).then_some(())?;

@@ -63,6 +63,13 @@ impl World {
     }
 
     /// The worker, as for a [`SharedWorker`](crate::SharedWorker). Its groups stay valid.
+    ///
+    /// ```
+    /// let world = bellwire::World::init()?;
+    /// let all = world.all();
+    /// world.into_worker().barrier(all)?;
+    /// # Ok::<(), bellwire::Error>(())
+    /// ```
     pub fn into_worker(self) -> Worker {
         self.worker
     }

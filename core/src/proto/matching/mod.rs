@@ -104,6 +104,7 @@ impl Filter {
     }
 
     /// Those on another channel than [`Channel::USER`].
+    #[doc(hidden)]
     #[inline(always)]
     #[must_use]
     pub const fn on(self, channel: Channel) -> Self {
