@@ -413,6 +413,8 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
             .start(&self.os, pull::Pull::new(link, key, buffer, token))
             .ok_or(GetError::Unavailable)?;
         peer.pulls = peer.pulls.wrapping_add(1);
+        // In an exchange the peer's plea is next, and serving that first would leave the peer idle.
+        self.pulls.ask(&self.inbox, &mut self.os, &mut self.peers, &mut self.lanes);
         Ok(())
     }
 }

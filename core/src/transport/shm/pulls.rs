@@ -100,14 +100,14 @@ impl<S: ChunkSource> Pulls<S> {
         })
     }
 
-    /// Takes one step of one fetch.
-    pub(super) fn step(
+    /// Asks senders for their share. Returns the fetch whose turn it is, and whether it is timed.
+    pub(super) fn ask(
         &mut self,
         inbox: &Inbox,
         os: &mut impl Os,
         peers: &mut Peers<S>,
         lanes: &mut Lanes<S>,
-    ) -> Option<Event<'static>> {
+    ) -> (u32, bool) {
         let index = self.first_ready(inbox, peers);
         let is_timed = index == self.active.head() && self.since_ns.is_some();
         // The next fetch asks now too, or its sender would idle until this one had ended. One that
@@ -122,6 +122,18 @@ impl<S: ChunkSource> Pulls<S> {
                 ahead = pull.ask_for_help(inbox, os, peer, ahead);
             }
         }
+        (index, is_timed)
+    }
+
+    /// Takes one step of one fetch.
+    pub(super) fn step(
+        &mut self,
+        inbox: &Inbox,
+        os: &mut impl Os,
+        peers: &mut Peers<S>,
+        lanes: &mut Lanes<S>,
+    ) -> Option<Event<'static>> {
+        let (index, is_timed) = self.ask(inbox, os, peers, lanes);
         let entry = self.table.at_mut(index)?;
         let pull = entry.pull.as_mut()?;
         let peer = peers.get_mut(pull.link)?;
