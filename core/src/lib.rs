@@ -39,6 +39,7 @@
 pub mod arbiter;
 mod array;
 pub mod coll;
+mod copy;
 pub mod datatype;
 mod error;
 mod list;

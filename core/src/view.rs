@@ -5,6 +5,8 @@ use core::mem::MaybeUninit;
 
 use zerocopy::FromBytes;
 
+use crate::copy::copy;
+
 /// Borrowed bytes that can be copied out but not referred to.
 ///
 /// A peer that shares memory with us can write it at any time, so received bytes are never a
@@ -103,7 +105,7 @@ impl<'a> View<'a> {
                 4..=7 => self.copy_ends::<4>(out),
                 2..=3 => self.copy_ends::<2>(out),
                 1 => self.copy_ends::<1>(out),
-                len => out.copy_from_nonoverlapping(self.start, len),
+                len => copy(self.start, out, len),
             }
         }
     }
@@ -123,7 +125,7 @@ impl<'a> View<'a> {
                 4 => self.copy_word::<u32>(out),
                 2 => self.copy_word::<u16>(out),
                 1 => self.copy_word::<u8>(out),
-                len => out.copy_from(self.start, len),
+                len => copy(self.start, out, len),
             }
         }
     }

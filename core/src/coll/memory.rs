@@ -6,6 +6,7 @@ use super::Span;
 use super::op::{Combine, Reduction};
 use super::schedule::{Action, Step};
 use super::span::Place;
+use crate::copy::copy;
 
 /// The input, unless a call works in place, and the output.
 pub(super) type Buffers = (Option<NonNull<[u8]>>, NonNull<[u8]>);
@@ -55,7 +56,7 @@ impl Memory {
         unsafe {
             let (mut to, from) = (self.bytes(step.span), self.bytes(step.source));
             match (step.action, self.combine) {
-                (Action::Copy, _) => from.cast::<u8>().copy_to(to.cast(), to.len()),
+                (Action::Copy, _) => copy(from.as_ptr().cast(), to.as_ptr().cast(), to.len()),
                 (Action::Combine, Some(combine)) => combine(to.as_mut(), from.as_ref()),
                 _ => {}
             }

@@ -215,7 +215,7 @@ unsafe impl Os for Port {
         };
         let source = self.mapped(link, place, buffer.len())?;
         // SAFETY: the caller's promise, and the source is in a mapping that only copies use.
-        unsafe { source.copy_to_nonoverlapping(buffer.as_ptr().cast(), buffer.len()) };
+        unsafe { View::from_raw(source, buffer.len()).copy_to_raw(buffer.as_ptr().cast()) };
         Ok(())
     }
 
@@ -226,7 +226,7 @@ unsafe impl Os for Port {
         };
         let out = self.mapped(link, place, bytes.len())?;
         // SAFETY: the caller's promise, and `out` is in a mapping that only copies use.
-        unsafe { out.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe { bytes.copy_to_raw(out) };
         Ok(())
     }
 }

@@ -173,9 +173,9 @@ impl Inbound {
     fn copy_piece(&mut self) {
         let len = self.piece_left.min(self.end - self.start);
         if let Some(get) = self.gets.front().filter(|get| !get.is_bad) {
-            let bytes = self.bytes[self.start..].as_ptr();
+            let bytes = View::new(&self.bytes[self.start..][..len]);
             // SAFETY: the piece fits the rest, which is ours to write and no part of our bytes.
-            unsafe { get.rest.cast::<u8>().as_ptr().copy_from_nonoverlapping(bytes, len) };
+            unsafe { bytes.copy_to_raw(get.rest.as_ptr().cast()) };
         }
         self.pass(len);
         self.start += len;

@@ -151,7 +151,7 @@ impl Outbound {
     }
 
     fn begin_piece(&mut self) {
-        let has_room = BUFFER_BYTES - self.end >= 2 * PREFIX_BYTES;
+        let has_room = BUFFER_BYTES - self.end >= 4 * PREFIX_BYTES;
         let Some(&Fetch { key, start, end }) = self.fetches.front().filter(|_| has_room) else {
             return;
         };
@@ -161,12 +161,22 @@ impl Outbound {
             return;
         };
         let len = (end - start).min(PIECE_BYTES);
-        let (source, is_last) = (Some(buffer.split_at(start).1), start + len == end);
+        let (source, is_last) = (buffer.split_at(start).1, start + len == end);
+        self.pad_before(source);
         self.push_control(Control::Piece { len });
-        self.piece = Some(Piece { at: self.end, left: len, key, source, is_last });
+        self.piece = Some(Piece { at: self.end, left: len, key, source: Some(source), is_last });
         self.push_control(Control::Seal(is_last.then_some(Ok(()))));
         self.fetches[0].start += len;
         self.fetches.pop_front_if(|_| is_last);
+    }
+
+    /// An idle socket's next write goes to the start of a page. On AMD's CPUs the kernel's copy is ten
+    /// times slower if a piece then lands 1 to 31 bytes further into its page than it came from.
+    fn pad_before(&mut self, piece: View<'_>) {
+        let ahead = (self.buffered() + PREFIX_BYTES).wrapping_sub(piece.as_ptr().addr()) % 4096;
+        if (1..32).contains(&ahead) {
+            (0..2).for_each(|_| _ = self.push_control(Control::Seal(None)));
+        }
     }
 
     /// Stops reading the piece that is under way, and has its seal end the fetch with an error.
