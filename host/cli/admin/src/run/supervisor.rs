@@ -37,7 +37,9 @@ struct Supervisor<'a> {
 /// Returns the job's exit code. `command` is the process that the user started.
 pub(super) fn run(options: &Options, signals: &Signals, command: Pid) -> Result<u8> {
     process::set_parent_process_death_signal(Some(Signal::CHILD))?;
-    process::set_child_subreaper(Some(process::getpid()))?;
+    if let Err(error) = process::set_child_subreaper(Some(process::getpid())) {
+        eprintln!("bellwire: cannot adopt what the ranks start, so it may outlive them: {error}");
+    }
     let limit = process::getrlimit(Resource::Nofile);
     process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
     let pairs = (0..options.ranks).map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>();
