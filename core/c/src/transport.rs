@@ -151,6 +151,10 @@ unsafe impl Transport for Backend {
         either!(self, poll())
     }
 
+    fn is_disowned(&self) -> bool {
+        either!(self, is_disowned())
+    }
+
     fn close(&mut self, link: Link) -> bool {
         either!(self, close(link))
     }
