@@ -98,6 +98,10 @@ fn run_cases(scene: &Scene, sides: [usize; 2], cases: &[(Spec, Vec<Part>)]) -> V
             (theirs, ours) => worker.inter_group(1, ours, theirs),
         };
         let group = group.unwrap();
+        // The cases have no datatypes.
+        let (first, all) = (sides[0] as u32, addresses.len() as u32);
+        let peers = if member < sides[0] && first < all { first..all } else { 0..first };
+        requests::check_alltoallw(&mut worker, group, member as u32, peers);
         let run = |(spec, parts): &(Spec, Vec<Part>)| {
             let output = call(&mut worker, group, spec, &parts[member]).unwrap();
             assert!(output == parts[member].expected, "member {member} of {spec:?}");

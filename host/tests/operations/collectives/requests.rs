@@ -1,12 +1,13 @@
 //! Collectives as ordinary requests, and groups.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Instant;
 
 use bellwire::coll::op::Sum;
 use bellwire::coll::{Beneath, Provider, Root, Schedule, Shape, Task, ranges};
 use bellwire::datatype::{DatatypeError, Pack, Slices, Strided, Unpack};
-use bellwire::{Cause, Filter, Misuse, SharedWorker, World};
+use bellwire::{Cause, Filter, Group, Misuse, SharedWorker, Worker, World};
 
 use super::failures::blame;
 use super::in_group;
@@ -167,26 +168,28 @@ fn strided_part(from: u32, to: u32) -> Vec<u32> {
     (0..2 * len).map(|at| at ^ from << 24 ^ to << 28).collect()
 }
 
+/// Checks an alltoallw between a member and its peers, all numbered across both sides.
+pub(super) fn check_alltoallw(worker: &mut Worker, group: Group, member: u32, peers: Range<u32>) {
+    let given: Vec<_> = peers.clone().map(|to| strided_part(member, to)).collect();
+    let mut taken: Vec<_> =
+        peers.clone().map(|from| vec![0; strided_part(from, member).len() / 2]).collect();
+    let inputs = given.iter().map(|it| Strided::new(&it[..], 0, 1, 2, it.len() / 2).unwrap());
+    let outputs = taken.iter_mut().map(|it| Slices::new(vec![&mut it[..]]));
+    let (mut inputs, mut outputs): (Vec<_>, Vec<_>) = inputs.zip(outputs).unzip();
+    let mut inputs: Vec<_> = inputs.iter_mut().map(|it| it as &mut dyn Pack).collect();
+    let mut outputs: Vec<_> = outputs.iter_mut().map(|it| it as &mut dyn Unpack).collect();
+    worker.alltoallw(group, &mut inputs, &mut outputs).unwrap();
+    for (from, items) in peers.zip(taken) {
+        assert!(strided_part(from, member).into_iter().step_by(2).eq(items));
+    }
+}
+
 #[test]
 fn alltoallw_moves_empty_and_uneven_parts_within_and_between_groups() {
     in_group(7, |mut worker, all| {
         let inter = worker.bridge(all, Some(0), all.rank() >= 3, 0).unwrap().unwrap();
         for (group, peers) in [(all, 0..7), (inter, if all.rank() < 3 { 3..7 } else { 0..3 })] {
-            let given: Vec<_> = peers.clone().map(|to| strided_part(all.rank(), to)).collect();
-            let mut taken: Vec<_> = peers
-                .clone()
-                .map(|from| vec![0; strided_part(from, all.rank()).len() / 2])
-                .collect();
-            let inputs =
-                given.iter().map(|it| Strided::new(&it[..], 0, 1, 2, it.len() / 2).unwrap());
-            let outputs = taken.iter_mut().map(|it| Slices::new(vec![&mut it[..]]));
-            let (mut inputs, mut outputs): (Vec<_>, Vec<_>) = inputs.zip(outputs).unzip();
-            let mut inputs: Vec<_> = inputs.iter_mut().map(|it| it as &mut dyn Pack).collect();
-            let mut outputs: Vec<_> = outputs.iter_mut().map(|it| it as &mut dyn Unpack).collect();
-            worker.alltoallw(group, &mut inputs, &mut outputs).unwrap();
-            for (from, items) in peers.zip(taken) {
-                assert!(strided_part(from, all.rank()).into_iter().step_by(2).eq(items));
-            }
+            check_alltoallw(&mut worker, group, all.rank(), peers);
         }
     });
 }
@@ -222,7 +225,7 @@ fn alltoallw_names_a_datatype_that_fails_and_a_length_that_differs() {
 #[test]
 fn a_bad_argument_is_named_here_and_fails_the_others() {
     in_group(2, |mut worker, all| {
-        type Bad = fn(&mut bellwire::Worker, bellwire::Group) -> bellwire::Result<()>;
+        type Bad = fn(&mut Worker, Group) -> bellwire::Result<()>;
         let bad: [(Bad, Misuse); 6] = [
             (|worker, group| worker.broadcast(group, 2, &mut [0u8]), Misuse::Rank),
             (|worker, group| worker.broadcast(group, Root::Remote(0), &mut [0u8]), Misuse::Rank),
