@@ -38,7 +38,7 @@ struct Supervisor<'a> {
 pub(super) fn run(options: &Options, signals: &Signals, command: Pid) -> Result<u8> {
     process::set_parent_process_death_signal(Some(Signal::CHILD))?;
     if let Err(error) = process::set_child_subreaper(Some(process::getpid())) {
-        eprintln!("bellwire: cannot adopt what the ranks start, so it may outlive them: {error}");
+        say(format_args!("cannot adopt what the ranks start, so it may outlive them: {error}"));
     }
     let limit = process::getrlimit(Resource::Nofile);
     process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
@@ -150,8 +150,7 @@ impl Supervisor<'_> {
     fn fail(&mut self, code: u8, what: fmt::Arguments<'_>) {
         self.code.get_or_insert(code);
         if self.due.is_none() {
-            // In one piece, since ranks write there too. The job must end even if nobody reads it.
-            let _ = io::stderr().write_all(format!("bellwire: {what}\n").as_bytes());
+            say(what);
         }
     }
 
@@ -169,6 +168,11 @@ impl Supervisor<'_> {
             let _ = kill_process(pid, signal);
         }
     }
+}
+
+/// Writes in one piece, since ranks write there too. The job goes its way even if nobody reads it.
+fn say(what: fmt::Arguments<'_>) {
+    let _ = io::stderr().write_all(format!("bellwire: {what}\n").as_bytes());
 }
 
 /// Kills our children until there are none. As each dies, we adopt its own.
