@@ -100,12 +100,13 @@ impl<'a> View<'a> {
         unsafe {
             match self.len {
                 8..=16 => self.copy_ends::<8>(out),
-                0 => {}
-                17..=32 => self.copy_ends::<16>(out),
-                4..=7 => self.copy_ends::<4>(out),
-                2..=3 => self.copy_ends::<2>(out),
+                // Early, so that a caller which knows of a shorter length is left with no call.
+                len @ 33.. => copy(self.start, out, len),
+                17.. => self.copy_ends::<16>(out),
+                4.. => self.copy_ends::<4>(out),
+                2.. => self.copy_ends::<2>(out),
                 1 => self.copy_ends::<1>(out),
-                len => copy(self.start, out, len),
+                0 => {}
             }
         }
     }

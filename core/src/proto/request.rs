@@ -211,15 +211,27 @@ impl Request {
         Filter { tag: self.tag, mask: self.mask, peer: self.peer, channel: self.channel }
     }
 
-    /// Makes a posted receive succeed with a message, if it accepts that and a plain copy will do.
-    /// Returns where to copy to. The caller takes it off its list and counts its end.
+    /// Where to copy a message to, if a posted receive accepts it and a plain copy will do.
     #[inline(always)]
-    pub(super) fn meet_whole(&mut self, envelope: Envelope) -> Option<*mut u8> {
+    pub(super) fn room_for(&self, envelope: Envelope) -> Option<*mut u8> {
         self.filter().accepts(envelope.tag, envelope.peer).then_some(())?;
-        let room = self.cursor.room_for(envelope.len)?;
+        self.cursor.room_for(envelope.len)
+    }
+
+    /// Ends a posted receive with such a message. The caller takes it off its list and counts its end.
+    #[inline(always)]
+    pub(super) fn succeed(&mut self, envelope: Envelope) {
         self.set_envelope(envelope);
         (self.state, self.phase) = (State::Idle, Phase::Succeeded);
-        Some(room)
+    }
+
+    /// Readies an entry to be free, and returns the handle that is stale now.
+    #[inline(always)]
+    pub(super) fn retire(&mut self, index: u32) -> RequestId {
+        let id = self.id(index);
+        self.generation = self.generation.wrapping_add(1);
+        (self.phase, self.flags) = (Phase::Closed, Flags::empty());
+        id
     }
 
     /// Takes the next bytes of a receive or a get.
@@ -333,11 +345,18 @@ impl<S: ChunkSource> Requests<S> {
     #[inline(always)]
     pub(super) fn recycle(&mut self, index: u32) -> Option<RequestId> {
         let request = self.table.at_mut(index)?;
-        let id = request.id(index);
-        request.generation = request.generation.wrapping_add(1);
-        (request.phase, request.flags) = (Phase::Closed, Flags::empty());
+        let id = request.retire(index);
         request.node.set_next(mem::replace(&mut self.free, index));
         Some(id)
+    }
+
+    /// Frees [retired](Request::retire) entries, whose nodes still lead from `first` to `last`. There
+    /// are none if that is [`NIL`].
+    #[inline(always)]
+    pub(super) fn free_all(&mut self, first: u32, last: u32) {
+        if let Some(request) = self.table.at_mut(last) {
+            request.node.set_next(mem::replace(&mut self.free, first));
+        }
     }
 
     /// Queues watched requests that have ended, whose nodes still lead from `first` to `last`.

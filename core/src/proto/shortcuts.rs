@@ -6,7 +6,7 @@
 use super::credit::Credit;
 use super::endpoint::{Assembly, Endpoints};
 use super::message::Shelf;
-use super::request::Flags;
+use super::request::{Flags, Request, State};
 use super::wire::Frame;
 use super::{Channel, EndpointId, Envelope, Filter, Platform, RecvBuffer, RequestId, Worker};
 use crate::list::NIL;
@@ -210,7 +210,8 @@ impl<P: Platform> Worker<P> {
         let (posted, table) = (&mut self.mailboxes.of(channel).posted, &mut *self.requests.table);
         let (index, envelope) = (posted.first(), Envelope { peer: sender.peer, tag, len });
         let request = table.get_mut(index as usize)?;
-        let room = request.meet_whole(envelope)?;
+        let room = request.room_for(envelope)?;
+        request.succeed(envelope);
         sender.charge();
         self.observer.note(&self.clock, Event::arrived(link, tag, len));
         self.observer.note(&self.clock, Event::Succeeded { request: index });
@@ -229,20 +230,30 @@ impl<P: Platform> Worker<P> {
         }
     }
 
-    /// Follows a frame from a glance that has met its receive. If the caller `takes_success`, it gets
-    /// the end of a watched receive that no other completion is before.
+    /// Follows a frame from a glance that has met its receive. A `taker` gets the end of a watched
+    /// receive that no other completion is before, and of those that follow it.
     #[inline(always)]
-    pub(super) fn after(&mut self, met: Met, takes_success: bool) -> Option<(RequestId, Envelope)> {
-        let mut success = None;
-        if takes_success && met.flags == Flags::WATCHED && !self.has_completion() {
-            success = self.requests.recycle(met.index).map(|id| (id, met.envelope));
-        } else {
-            self.tell_of(&met);
+    pub(super) fn after(
+        &mut self,
+        met: Met,
+        taker: Option<(u32, impl FnMut(RequestId, Envelope))>,
+    ) -> Option<(RequestId, Envelope)> {
+        let link = met.envelope.peer.index();
+        if let Some((most, take)) = taker
+            && met.flags == Flags::WATCHED
+            && !self.has_completion()
+        {
+            let success = self.requests.recycle(met.index).map(|id| (id, met.envelope));
+            if met.has_next {
+                self.hand_over_run(link, most, take);
+            }
+            return success;
         }
+        self.tell_of(&met);
         if met.has_next {
-            self.take_run(met.envelope.peer.index());
+            self.take_run(link);
         }
-        success
+        None
     }
 
     /// Takes the next frames on a link for as long as they meet their receives in order. What they
@@ -252,40 +263,72 @@ impl<P: Platform> Worker<P> {
         let first = self.mailboxes.of(Channel::USER).posted.first();
         match self.requests.table.at(first) {
             Some(request) if request.flags == Flags::WATCHED => self.take_watched_run(link, first),
-            _ => _ = self.take_run_of(link, Flags::empty()),
+            _ => {
+                _ = self.take_run_of(link, Flags::empty(), u32::MAX, |_, it, envelope| {
+                    it.succeed(envelope)
+                })
+            }
         }
     }
 
     #[inline(never)]
     fn take_watched_run(&mut self, link: Link, first: u32) {
-        let last = self.take_run_of(link, Flags::WATCHED);
+        let last = self
+            .take_run_of(link, Flags::WATCHED, u32::MAX, |_, it, envelope| it.succeed(envelope));
         self.requests.queue_completions(first, last);
     }
 
-    /// Returns the last receive that has ended, or [`NIL`]. They all have exactly these flags.
+    /// Takes a run of watched receives, whose entries are free when `take` hears of them.
+    #[inline(never)]
+    fn hand_over_run(&mut self, link: Link, most: u32, mut take: impl FnMut(RequestId, Envelope)) {
+        let first = self.mailboxes.of(Channel::USER).posted.first();
+        let last = self.take_run_of(
+            link,
+            Flags::WATCHED,
+            most,
+            #[inline(always)]
+            |index, request, envelope| {
+                request.state = State::Idle;
+                take(request.retire(index), envelope);
+            },
+        );
+        self.requests.free_all(first, last);
+    }
+
+    /// Has `end` end up to `most` receives, which all have exactly these flags. Returns the last of
+    /// them, or [`NIL`]. Their nodes still lead from the first to that.
     #[inline(always)]
-    fn take_run_of(&mut self, link: Link, flags: Flags) -> u32 {
+    fn take_run_of(
+        &mut self,
+        link: Link,
+        flags: Flags,
+        most: u32,
+        mut end: impl FnMut(u32, &mut Request, Envelope),
+    ) -> u32 {
         let Some(endpoint) = self.endpoints.table.at_mut(link) else { return NIL };
         let (posted, table) =
             (&mut self.mailboxes.of(Channel::USER).posted, &mut *self.requests.table);
-        let (peer, mark, mut allowed) =
+        let (peer, mut mark, mut allowed) =
             (endpoint.id, self.credits.low_mark, endpoint.ledger.allowed);
+        mark.messages = mark.messages.max(allowed.messages.saturating_sub(most));
         let mut next = posted.first();
         self.transport.take_run(
             #[inline(always)]
             |header @ [_, tag], payload| {
                 let len = payload.len();
+                let envelope = Envelope { peer, tag, len };
                 if is_whole_tag(Channel::USER, header, payload)
                     && let Some(left) = allowed.plenty_after(len, mark)
                     && let Some(request) = table.get_mut(next as usize)
                     && request.flags == flags
-                    && let Some(room) = request.meet_whole(Envelope { peer, tag, len })
+                    && let Some(room) = request.room_for(envelope)
                 {
                     self.observer.note(&self.clock, Event::arrived(link, tag, len));
                     self.observer.note(&self.clock, Event::Succeeded { request: next });
-                    (allowed, next) = (left, request.node.next());
                     // SAFETY: a posted receive has a cursor for writing, and the payload fits.
                     unsafe { payload.copy_to_raw(room) };
+                    end(next, request, envelope);
+                    (allowed, next) = (left, request.node.next());
                     return true;
                 }
                 false

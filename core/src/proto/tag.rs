@@ -60,6 +60,14 @@ impl<P: Platform> Worker<P> {
         self.try_send_on(Channel::USER, peer, tag, bytes)
     }
 
+    /// The part of [`try_send`](Self::try_send) that calls nothing, unless the peer sleeps.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn try_send_short(&mut self, peer: EndpointId, tag: u64, bytes: View<'_>) -> bool {
+        let header = Frame::Tag { channel: Channel::USER, len: bytes.len(), tag }.header();
+        self.send_short(peer, header, bytes)
+    }
+
     #[inline(always)]
     fn try_send_on(
         &mut self,

@@ -175,23 +175,31 @@ impl<P: Platform> Worker<P> {
     /// of messages that meet their receives in order.
     #[inline(always)]
     pub fn poll(&mut self) -> Progress {
-        self.poll_taking(false).0
+        self.poll_taking(None::<(u32, fn(RequestId, Envelope))>).0
     }
 
     /// A [`poll`](Self::poll) that may also do the [`next_success`](Self::next_success) after it, and
-    /// so spare a receive its way through the completion queue.
+    /// so spare a receive its way through the completion queue. Up to `most` receives that succeed
+    /// in a run behind that one are spared it too: `take` gets each.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn poll_for_success(&mut self) -> (Progress, Option<(RequestId, Envelope)>) {
-        self.poll_taking(true)
+    pub fn poll_for_success(
+        &mut self,
+        most: u32,
+        take: impl FnMut(RequestId, Envelope),
+    ) -> (Progress, Option<(RequestId, Envelope)>) {
+        self.poll_taking(Some((most, take)))
     }
 
     #[inline(always)]
-    fn poll_taking(&mut self, takes_success: bool) -> (Progress, Option<(RequestId, Envelope)>) {
+    fn poll_taking(
+        &mut self,
+        taker: Option<(u32, impl FnMut(RequestId, Envelope))>,
+    ) -> (Progress, Option<(RequestId, Envelope)>) {
         match self.glance() {
             Glance::Frame(link, header, payload) => {
                 let met = self.on_frame(link, header, payload);
-                return (Progress::Busy, met.and_then(|met| self.after(met, takes_success)));
+                return (Progress::Busy, met.and_then(|met| self.after(met, taker)));
             }
             Glance::Nothing => return (Progress::Idle, None),
             Glance::Unsure => {}

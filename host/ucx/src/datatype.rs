@@ -59,6 +59,22 @@ impl Data {
         Self { start, count, datatype: param.datatype().unwrap_or(BYTES) }
     }
 
+    /// The same as plain bytes, for a shortcut. It may decline.
+    ///
+    /// # Safety
+    ///
+    /// As for [`of`](Self::of).
+    #[inline(always)]
+    pub(crate) unsafe fn bytes_of(start: *mut u8, count: usize, param: Param) -> Option<Self> {
+        // Signed, since on x86-64 the other multiplication ties up two registers.
+        let times = |each: usize| isize::try_from(count).ok()?.checked_mul(each.cast_signed());
+        let count = match param.datatype() {
+            None => count,
+            Some(datatype) => times(item_bytes(datatype)?)?.cast_unsigned(),
+        };
+        (!start.is_null()).then_some(Self { start, count, datatype: BYTES })
+    }
+
     pub(crate) fn datatype(self) -> u64 {
         self.datatype
     }

@@ -39,8 +39,7 @@ impl Drain {
         // Clients flush to learn whether their call has been accepted.
         let is_dialling = self
             .request
-            .endpoint
-            .get()
+            .endpoint()
             .filter(|_| may_be_offered)
             .is_some_and(|it| it.is_dialling() && state.engine().link(it.peer()).is_ok());
         self.earlier.is_empty() && !is_dialling
@@ -50,7 +49,7 @@ impl Drain {
 impl State {
     /// A request's own step.
     fn step_after_drain(&mut self, request: Handle) -> Result<Option<RequestId>, Cause> {
-        match (request.role.get(), request.endpoint.get()) {
+        match (request.role(), request.endpoint()) {
             (Role::Flush, None) => self.engine().flush_all(),
             (Role::Flush | Role::Close, Some(endpoint)) => {
                 endpoint.refusal().map_or_else(|| self.engine().flush(endpoint.peer()), Err)
@@ -71,9 +70,8 @@ impl State {
     /// Has the drains of an endpoint that has been closed end as cancelled.
     pub(crate) fn disown_drains(&mut self, endpoint: &Endpoint) {
         for drain in &mut self.drains {
-            if drain.request.endpoint.get().is_some_and(|it| ptr::eq(it, endpoint)) {
-                drain.request.endpoint.set(None);
-                drain.request.role.set(Role::Access);
+            if drain.request.endpoint().is_some_and(|it| ptr::eq(it, endpoint)) {
+                drain.request.disown(Role::Access);
                 drain.earlier.clear();
             }
         }
@@ -136,7 +134,7 @@ fn flush(
         return outcome;
     }
     let sends = turn.with(|state| {
-        let is_send = |request: &Handle| matches!(request.role.get(), Role::Send);
+        let is_send = |request: &Handle| matches!(request.role(), Role::Send);
         let id = |request: Handle| request.id.get();
         match endpoint {
             _ if state.sends == 0 => Vec::new(),

@@ -31,7 +31,8 @@ impl State {
     /// Stands for a progress that would find nothing, and returns whether it did.
     #[inline(always)]
     fn progress_in_vain(&mut self) -> bool {
-        let is_idle = !self.has_chores && !self.has_news() && self.engine().poll_in_vain();
+        let has_work = self.has_chores || self.has_news() || !self.met.is_empty();
+        let is_idle = !has_work && self.engine().poll_in_vain();
         if is_idle {
             (self.is_waiting, self.has_idled_quickly) = (true, true);
         }
@@ -47,6 +48,7 @@ impl State {
     /// Whether progress would run a callback even if the engine were idle.
     pub(crate) fn owes_callbacks(&mut self) -> bool {
         self.has_news()
+            || !self.met.is_empty()
             || !self.failures.is_empty()
             || self.listeners.has_caller()
             || self.has_whole_backlog()
@@ -55,10 +57,10 @@ impl State {
 }
 
 impl Turn {
-    /// Polls once, and completes the receive that has met its message if that is all. Returns whether
-    /// the engine did anything, and whether a callback has run.
+    /// Polls once, and completes the receives that have simply met their messages. Returns whether the
+    /// engine did anything, and how many callbacks have run.
     #[inline(always)]
-    fn step(&self) -> (bool, bool) {
+    fn step(&self) -> (bool, u32) {
         let (has_polled, success) = self.with(
             #[inline(always)]
             |state| state.poll_for_success(),
@@ -66,9 +68,9 @@ impl Turn {
         match success {
             Some((request, ending)) => {
                 self.complete(request, ending);
-                (true, true)
+                (true, 1 + self.deliver_met())
             }
-            None => (has_polled, self.take_bare_active()),
+            None => (has_polled, self.take_bare_active().into()),
         }
     }
 
@@ -78,22 +80,24 @@ impl Turn {
     /// more poll would cost it a cache miss or a system call. Otherwise it is behind, and gets more.
     #[inline(always)]
     fn progress(&self) -> u32 {
-        let (has_polled, has_delivered) = self.step();
-        if has_delivered && self.with(State::ends_wait) {
-            return 1;
+        // There are some only if one of their callbacks has called.
+        let left_over = self.deliver_met();
+        let (has_polled, delivered) = if left_over == 0 { self.step() } else { (true, left_over) };
+        if delivered != 0 && self.with(State::ends_wait) {
+            return delivered;
         }
-        self.go_on(has_polled, has_delivered)
+        self.go_on(has_polled, delivered)
     }
 
     #[inline(never)]
-    fn go_on(&self, mut has_polled: bool, mut has_delivered: bool) -> u32 {
+    fn go_on(&self, mut has_polled: bool, mut delivered: u32) -> u32 {
         let mut events = 0;
         let is_drained = loop {
-            events += u32::from(has_polled | has_delivered);
             if self.with(State::has_news) {
-                (events, has_delivered) = (events + self.deliver(), true);
+                delivered += self.deliver();
             }
-            if has_delivered && self.with(|state| state.is_waiting) {
+            events += delivered.max(has_polled.into());
+            if delivered != 0 && self.with(|state| state.is_waiting) {
                 break false;
             }
             if !has_polled {
@@ -102,7 +106,7 @@ impl Turn {
             if events >= BUDGET {
                 break false;
             }
-            (has_polled, has_delivered) = self.step();
+            (has_polled, delivered) = self.step();
         };
         if self.with(|state| state.has_chores) {
             events += self.do_chores();
@@ -111,6 +115,21 @@ impl Turn {
             self.with(|state| (state.is_waiting, state.idle_polls) = (is_drained, 0));
         }
         events
+    }
+
+    /// Completes the receives in `met`, and returns how many.
+    #[inline(always)]
+    fn deliver_met(&self) -> u32 {
+        #[inline(never)]
+        fn all(turn: &Turn) -> u32 {
+            let mut delivered = 0;
+            while let Some(request) = turn.with(|state| state.met.pop()) {
+                turn.complete_met(request);
+                delivered += 1;
+            }
+            delivered
+        }
+        if self.with(|state| state.met.is_empty()) { 0 } else { all(self) }
     }
 
     /// Runs the callbacks of operations that have ended, and the handlers of active messages.

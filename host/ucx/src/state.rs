@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::VecDeque;
+use std::hint::cold_path;
 
 use bellwire::{Cause, Endpoint as Peer, raw};
 use bellwire_core::proto::{self, Envelope, Platform, Progress, RequestId};
@@ -11,10 +12,12 @@ use crate::block::Blocks;
 use crate::endpoint::Endpoints;
 use crate::flush::Drain;
 use crate::listener::Listeners;
-use crate::request::{Ending, Handle, Role};
+use crate::request::{Ending, Handle, Met, Role};
 
-/// How many events one call handles, at most.
-pub(crate) const BUDGET: u32 = 64;
+/// After this many events a call polls no more. One that ran far past what its caller waits for would
+/// catch up with a sender, and take each cache line from it in turn.
+pub(crate) const BUDGET: u32 = 32;
+const _: () = assert!(BUDGET <= Met::ROOM);
 /// How many one-sided operations there are to one [`State::serve`].
 const ALLOWANCE: u32 = 512;
 
@@ -24,6 +27,7 @@ pub(crate) struct State {
     running: Vec<Option<Handle>>,
     /// How many of them send a message.
     pub(crate) sends: usize,
+    pub(crate) met: Met,
     /// How many more one-sided operations may come before our peers are served.
     allowance: Cell<u32>,
     /// Set with anything from here to `armed_by`, and cleared by the progress that finds nothing left.
@@ -55,6 +59,7 @@ impl State {
             host,
             running: Vec::new(),
             sends: 0,
+            met: Met::EMPTY,
             allowance: Cell::new(ALLOWANCE),
             has_chores: false,
             failures: VecDeque::new(),
@@ -87,10 +92,20 @@ impl State {
         self.note(progress)
     }
 
-    /// Like [`poll`](Self::poll), and may take a receive that has just succeeded.
+    /// Like [`poll`](Self::poll), and may take a receive that has just succeeded. Those that follow it
+    /// in a run go to `met`, which is empty.
     #[inline(always)]
     pub(crate) fn poll_for_success(&mut self) -> (bool, Option<(Handle, Ending)>) {
-        let (progress, success) = self.engine().poll_for_success();
+        let Self { host, running, met, .. } = self;
+        let running = &mut running[..];
+        let (progress, success) = engine(host).poll_for_success(
+            BUDGET - 1,
+            #[inline(always)]
+            move |id, envelope| match running.get_mut(index(id)).and_then(Option::take) {
+                Some(request) => met.push(request, envelope),
+                None => cold_path(),
+            },
+        );
         (self.note(progress), success.and_then(|it| self.leave_well(it)))
     }
 
@@ -142,7 +157,7 @@ impl State {
     pub(crate) fn track(&mut self, id: RequestId, request: Handle) {
         // The handle is fresh, so the engine accepts it.
         let _ = self.engine().watch(id);
-        self.sends += usize::from(matches!(request.role.get(), Role::Send));
+        self.sends += usize::from(matches!(request.role(), Role::Send));
         self.enter(id, request);
         self.stay_armed();
     }
@@ -174,7 +189,7 @@ impl State {
     #[inline(always)]
     fn leave(&mut self, id: RequestId) -> Option<Handle> {
         let request = self.running.get_mut(index(id))?.take()?;
-        if let Role::Send = request.role.get() {
+        if let Role::Send = request.role() {
             self.sends -= 1;
         }
         Some(request)

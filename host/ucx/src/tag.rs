@@ -2,8 +2,9 @@
 
 use std::ffi::c_int;
 
-use bellwire::Filter;
+use bellwire::{Filter, View};
 use bellwire_core::proto::MessageId;
+use bellwire_core::ring::INLINE_BYTES;
 
 use crate::abi::*;
 use crate::datatype::Data;
@@ -123,6 +124,48 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     param: Param,
 ) -> Outcome {
+    // It only chooses, and so needs no stack frame: a stream of sends is bound by its stores.
+    // SAFETY: the caller's promise.
+    unsafe {
+        match Data::bytes_of(buffer, count, param).as_ref().and_then(Data::view) {
+            Some(bytes) if bytes.len() <= INLINE_BYTES && param.is_plain() => {
+                send_short(endpoint, buffer, count, tag, param, bytes.len())
+            }
+            _ => send_any(endpoint, buffer, count, tag, param),
+        }
+    }
+}
+
+/// For a buffer that is `len` plain bytes.
+#[inline(never)]
+unsafe extern "C" fn send_short(
+    endpoint: &'static Endpoint,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+    len: usize,
+) -> Outcome {
+    // SAFETY: the caller's promise, and a short send calls nothing of the client's.
+    unsafe {
+        if len <= INLINE_BYTES
+            && let Some((state, _)) = endpoint.worker.unmarked_shortcut()
+            && state.engine().try_send_short(endpoint.peer(), tag, View::from_raw(buffer, len))
+        {
+            return Outcome::DONE;
+        }
+        send_any(endpoint, buffer, count, tag, param)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn send_any(
+    endpoint: &'static Endpoint,
+    buffer: *mut u8,
+    count: usize,
+    tag: u64,
+    param: Param,
+) -> Outcome {
     #[inline(never)]
     fn in_full(endpoint: &'static Endpoint, data: Data, tag: u64, param: Param) -> Outcome {
         Outcome::of(|| Ok(send(endpoint, data, tag, &Options::plain(param)?)))
@@ -202,10 +245,12 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: Param,
 ) -> Outcome {
-    // SAFETY: the caller's promise.
-    let data = unsafe { Data::of(buffer, count, param) };
-    if param.is_patient()
-        && let Some(request) = worker.try_post(param, data, Filter::masked(tag, mask))
+    const UNUSUAL: u32 =
+        UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    if !param.has(UNUSUAL)
+        // SAFETY: the caller's promise.
+        && let Some(data) = unsafe { Data::bytes_of(buffer, count, param) }
+        && let Some(request) = worker.try_post((param, None), data, Filter::masked(tag, mask))
     {
         return request.into();
     }
@@ -225,10 +270,15 @@ unsafe extern "C" fn recv_in_full(
 ) -> Outcome {
     // SAFETY: the caller's promise.
     let data = unsafe { Data::of(buffer, count, param) };
-    if mask >> 32 == ANY_MPICH_RANK && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
-        return recv_deferred(worker, data, Filter::masked(tag, mask), param);
-    }
     let filter = Filter::masked(tag, mask);
+    if param.is_patient()
+        && let Some(request) = worker.try_post((param, param.memory()), data, filter)
+    {
+        return request.into();
+    }
+    if mask >> 32 == ANY_MPICH_RANK && param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+        return recv_deferred(worker, data, filter, param);
+    }
     if param.is_patient()
         && let Some(outcome) = worker.try_recv_stored(param, data, filter)
     {
@@ -250,7 +300,7 @@ unsafe extern "C" fn ucp_tag_recv_nb(
     // SAFETY: the caller's promise.
     let data = unsafe { Data::new(buffer, count, datatype) };
     let filter = Filter::masked(tag, mask);
-    match worker.try_post(always_a_request(callback), data, filter) {
+    match worker.try_post((always_a_request(callback), None), data, filter) {
         Some(request) => request.into(),
         None => recv(worker, data, filter, &always_a_request(callback)),
     }

@@ -82,6 +82,19 @@ impl Worker {
         self.has_shortcuts.get().then_some(())?;
         Some((self.state.try_borrow_mut().ok()?, &self.requests))
     }
+
+    /// Like [`shortcut`](Self::shortcut), and spares the two stores that mark the state as borrowed.
+    ///
+    /// # Safety
+    ///
+    /// As for [`peek`](Self::peek).
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref, reason = "it is a cell")]
+    pub(crate) unsafe fn unmarked_shortcut(&self) -> Option<(&mut State, &Pool)> {
+        let (_, pool) = self.shortcut()?;
+        // SAFETY: nothing has borrowed the state, and nothing will by the caller's promise.
+        Some((unsafe { &mut *self.state.as_ptr() }, pool))
+    }
 }
 
 impl Turn {

@@ -26,12 +26,12 @@ impl Endpoint {
 impl State {
     /// The requests that are running on an endpoint.
     pub(crate) fn running_on(&self, endpoint: &Endpoint) -> impl Iterator<Item = Handle> {
-        self.running().filter(move |it| it.endpoint.get().is_some_and(|it| ptr::eq(it, endpoint)))
+        self.running().filter(move |it| it.endpoint().is_some_and(|it| ptr::eq(it, endpoint)))
     }
 
     /// Ends the operations of an endpoint that is being closed: all, or those that no flush would end.
     fn interrupt(&mut self, endpoint: &Endpoint, is_forced: bool) {
-        let is_doomed = |it: &Handle| is_forced || matches!(it.role.get(), Role::StreamReceive);
+        let is_doomed = |it: &Handle| is_forced || matches!(it.role(), Role::StreamReceive);
         let doomed: Vec<_> = self.running_on(endpoint).filter(is_doomed).collect();
         doomed.iter().for_each(|request| _ = self.engine().interrupt(request.id.get()));
         let (peer, is_last) = (endpoint.peer(), self.endpoints.on(endpoint.peer()).len() == 1);
@@ -67,7 +67,7 @@ impl Turn {
     pub(crate) fn retire(&self, endpoint: &'static Endpoint) {
         self.with(|state| {
             let peer = endpoint.peer();
-            state.running_on(endpoint).for_each(|request| request.endpoint.set(None));
+            state.running_on(endpoint).for_each(|request| request.disown(request.role()));
             state.disown_drains(endpoint);
             state.discard_stream(endpoint);
             if endpoint.details.borrow().remote.is_some() {

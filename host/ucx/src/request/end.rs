@@ -49,23 +49,34 @@ impl Turn {
         self.call_back(request, self.settle(request, ending));
     }
 
+    /// Ends a request that has come through [`Met`](super::Met).
+    #[inline(always)]
+    pub(crate) fn complete_met(&self, request: Handle) {
+        self.call_back(request, Status::OK);
+    }
+
     /// Does what is left of an operation once the engine is done with it, and gives its status.
     #[inline(always)]
     pub(super) fn settle(&self, request: Handle, ending: Ending) -> Status {
         request.info.set(ucp_tag_recv_info_t { sender_tag: ending.word, length: ending.len });
-        // SAFETY: the engine has done with the layout.
-        let is_contiguous = matches!(unsafe { &*request.layout.get() }, Layout::Contiguous);
-        match (ending.result, request.role.get()) {
-            (Ok(()), Role::Receive | Role::Send) if is_contiguous => Status::OK,
+        let is_plain = request.details().is_none_or(|details| {
+            matches!(details.role.get(), Role::Receive | Role::Send)
+                // SAFETY: the engine has done with the layout.
+                && matches!(unsafe { &*details.layout.get() }, Layout::Contiguous)
+        });
+        match ending.result {
+            Ok(()) if is_plain => Status::OK,
             _ => self.settle_in_full(request, ending.result),
         }
     }
 
     #[inline(never)]
     fn settle_in_full(&self, request: Handle, result: Result<(), Cause>) -> Status {
-        // SAFETY: the engine has done with the layout.
-        let refusal = unsafe { request.layout.get().replace(Layout::Contiguous) }.finish();
-        let (role, endpoint) = (request.role.get(), request.endpoint.get());
+        let refusal = request.details().and_then(|details| {
+            // SAFETY: the engine has done with the layout.
+            unsafe { details.layout.get().replace(Layout::Contiguous) }.finish()
+        });
+        let (role, endpoint) = (request.role(), request.endpoint());
         let word = request.info.get().sender_tag;
         let status = match (result, role) {
             (Ok(()), Role::Fetch32(reply)) => {
@@ -135,14 +146,14 @@ impl Turn {
 
     /// One line about a request, for people.
     pub(super) fn describe(&self, request: Handle) -> String {
-        let what = match request.role.get() {
+        let what = match request.role() {
             Role::Receive | Role::StreamReceive => "a receive",
             Role::Send => "a send",
             Role::Access | Role::Fetch32(_) | Role::Fetch64(_) => "a one-sided operation",
             Role::Flush => "a flush",
             Role::Close | Role::Abort => "a close",
         };
-        let path = request.endpoint.get().and_then(|it| self.explain(it).ok());
+        let path = request.endpoint().and_then(|it| self.explain(it).ok());
         let path = path.map(|path| format!(" over {}", path.transport)).unwrap_or_default();
         format!("{what}{path}, on Bellwire")
     }

@@ -1,11 +1,14 @@
 //! Requests, as clients hold them.
 //!
 //! ```text
-//! | Request | the client's area, if it is from the pool |
-//!           ^ the handle
+//! | Details | Request | the client's area, if it is from the pool |
+//!                     ^ the handle
 //! ```
+//!
+//! A plain receive has no details, so it touches one cache line.
 
 mod end;
+mod met;
 mod options;
 mod pool;
 mod post;
@@ -20,6 +23,7 @@ use std::sync::atomic::{AtomicI8, Ordering::Acquire};
 use bellwire_core::proto::RequestId;
 
 pub(crate) use self::end::Ending;
+pub(crate) use self::met::Met;
 pub(crate) use self::options::{Callback, OldCallback, Options, Param, Report, Unread};
 pub(crate) use self::pool::{ClientArea, Pool};
 pub(crate) use self::start::{Begun, blocking};
@@ -31,7 +35,9 @@ use crate::text::copy_out;
 use crate::worker::Worker;
 
 /// How much memory a caller provides for a request. Its end is then as aligned as its start.
-pub(crate) const REQUEST_BYTES: usize = size_of::<Request>().next_multiple_of(16);
+pub(crate) const REQUEST_BYTES: usize =
+    (size_of::<Details>() + size_of::<Request>()).next_multiple_of(16);
+const LINE_BYTES: usize = 64;
 pub(crate) const MAX_DESCRIPTION_BYTES: usize = 256;
 
 /// What an operation is, as far as its end depends on that.
@@ -63,43 +69,41 @@ enum Owner {
     Nobody,
 }
 
-/// All but `status` and `worker` are used only in a turn, or once the status shows an end.
-pub(crate) struct Request {
-    status: AtomicI8,
-    owner: Cell<Owner>,
-    worker: &'static Worker,
-    pub(crate) id: Cell<RequestId>,
-    pub(crate) role: Cell<Role>,
-    /// The endpoint that it was started on, until that is closed.
-    pub(crate) endpoint: Cell<Option<&'static Endpoint>>,
-    callback: Cell<Callback>,
-    user_data: *mut c_void,
-    /// The length, and for a tagged message the tag, of what was received.
-    info: Cell<ucp_tag_recv_info_t>,
+/// What a receive into one piece of memory can do without.
+struct Details {
+    role: Cell<Role>,
+    endpoint: Cell<Option<&'static Endpoint>>,
     /// The engine has it while the operation runs.
     layout: UnsafeCell<Layout>,
 }
 
+/// All but `status` and `worker` are used only in a turn, or once the status shows an end.
+pub(crate) struct Request {
+    status: AtomicI8,
+    owner: Cell<Owner>,
+    has_details: bool,
+    worker: &'static Worker,
+    pub(crate) id: Cell<RequestId>,
+    callback: Cell<Callback>,
+    user_data: *mut c_void,
+    /// The length, and for a tagged message the tag, of what was received.
+    info: Cell<ucp_tag_recv_info_t>,
+}
+
+const _: () = assert!(size_of::<Request>() == LINE_BYTES);
+
 impl Request {
     #[inline(always)]
-    fn new(
-        worker: &'static Worker,
-        owner: Owner,
-        options: &Options,
-        role: Role,
-        endpoint: Option<&'static Endpoint>,
-    ) -> Self {
+    fn new(worker: &'static Worker, owner: Owner, options: &Options, has_details: bool) -> Self {
         Self {
             status: AtomicI8::new(Status::INPROGRESS.0),
             owner: Cell::new(owner),
+            has_details,
             worker,
             id: Cell::new(RequestId::NONE),
-            role: Cell::new(role),
-            endpoint: Cell::new(endpoint),
             callback: Cell::new(options.callback),
             user_data: options.user_data,
             info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
-            layout: UnsafeCell::new(Layout::Contiguous),
         }
     }
 
@@ -123,7 +127,42 @@ impl Handle {
 
     #[inline(always)]
     fn request(self) -> *mut Request {
-        self.0.as_ptr().wrapping_byte_sub(REQUEST_BYTES).cast()
+        self.0.as_ptr().wrapping_byte_sub(size_of::<Request>()).cast()
+    }
+
+    #[inline(always)]
+    fn place_of_details(self) -> *mut Details {
+        self.request().cast::<Details>().wrapping_sub(1)
+    }
+
+    #[inline(always)]
+    fn details(&self) -> Option<&Details> {
+        // SAFETY: `Turn::open` writes them with the flag, and they last as long as the request.
+        self.has_details.then(|| unsafe { &*self.place_of_details() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn role(self) -> Role {
+        self.details().map_or(Role::Receive, |details| details.role.get())
+    }
+
+    /// The endpoint that it was started on, until that is closed.
+    pub(crate) fn endpoint(self) -> Option<&'static Endpoint> {
+        self.details()?.endpoint.get()
+    }
+
+    /// Parts it from an endpoint that has been closed, and has it end in `role`.
+    pub(crate) fn disown(self, role: Role) {
+        if let Some(details) = self.details() {
+            details.endpoint.set(None);
+            details.role.set(role);
+        }
+    }
+
+    /// Where the layout of one that has been [opened](crate::worker::Turn::open) is.
+    #[inline(always)]
+    fn layout(self) -> *mut Layout {
+        self.place_of_details().wrapping_byte_add(std::mem::offset_of!(Details, layout)).cast()
     }
 }
 
@@ -154,7 +193,7 @@ extern "C" fn ucp_tag_recv_request_test(
     info: Option<Out<ucp_tag_recv_info_t>>,
 ) -> Status {
     let status = ucp_request_check_status(request);
-    if status != Status::INPROGRESS && matches!(request.role.get(), Role::Receive) {
+    if status != Status::INPROGRESS && matches!(request.role(), Role::Receive) {
         fill(info, request.info.get());
     }
     status
@@ -201,7 +240,7 @@ unsafe extern "C" fn ucp_request_query(
 extern "C" fn ucp_request_cancel(_worker: *const c_void, request: Handle) {
     let turn = request.worker.turn();
     if ucp_request_check_status(request) == Status::INPROGRESS
-        && let (Role::Receive, id) = (request.role.get(), request.id.get())
+        && let (Role::Receive, id) = (request.role(), request.id.get())
         && let Some((_, ending)) = turn.with(|it| it.engine().cancel(id).then(|| it.take(id))?)
     {
         turn.complete(request, ending);

@@ -41,7 +41,7 @@ pub(crate) enum Report {
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
     /// The handle of a request in the caller's memory.
-    pub(super) memory: Option<NonNull<c_void>>,
+    pub(super) memory: Option<Handle>,
     pub(super) callback: Callback,
     pub(super) user_data: *mut c_void,
     pub(crate) report: Report,
@@ -75,7 +75,7 @@ impl Options {
 
     /// For a request in the caller's memory.
     #[inline(always)]
-    pub(crate) fn at(Handle(handle): Handle) -> Self {
+    pub(crate) fn at(handle: Handle) -> Self {
         Self { memory: Some(handle), ..Self::NONE }
     }
 
@@ -106,7 +106,7 @@ impl Options {
     #[inline(always)]
     fn new(param: Param, form: impl FnOnce(*const c_void) -> Callback) -> Self {
         Self {
-            memory: param.request().and_then(NonNull::new),
+            memory: param.memory(),
             user_data: param.user_data().unwrap_or(ptr::null_mut()),
             needs_request: param.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL),
             is_urgent: param.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL),
@@ -153,17 +153,10 @@ unsafe fn function<F: Copy>(address: *const c_void) -> F {
 /// Options that a shortcut reads only when it is done with the engine, so that they need no registers
 /// until then.
 pub(crate) trait Unread: Copy {
-    /// Whether the request is in the caller's memory.
-    fn has_memory(self) -> bool;
     fn read(self) -> Options;
 }
 
 impl Unread for Options {
-    #[inline(always)]
-    fn has_memory(self) -> bool {
-        self.memory.is_some()
-    }
-
     #[inline(always)]
     fn read(self) -> Options {
         self
@@ -172,11 +165,6 @@ impl Unread for Options {
 
 /// For a receive of a tagged message into host memory.
 impl Unread for Param {
-    #[inline(always)]
-    fn has_memory(self) -> bool {
-        self.request().is_some_and(|request| !request.is_null())
-    }
-
     #[inline(always)]
     fn read(self) -> Options {
         let report = self.recv_info().and_then(NonNull::new);
@@ -190,6 +178,12 @@ impl Param {
     #[inline(always)]
     fn require_host(self) -> Result<()> {
         self.memory_type().map_or(Ok(()), crate::memory::require_host)
+    }
+
+    /// The request in the caller's memory.
+    #[inline(always)]
+    pub(crate) fn memory(self) -> Option<Handle> {
+        self.request().and_then(NonNull::new).map(Handle)
     }
 
     /// Whether it is on host memory, and may go on after its call.

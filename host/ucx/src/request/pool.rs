@@ -4,12 +4,13 @@ use std::alloc::{self, Layout};
 use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
 
-use super::{Handle, REQUEST_BYTES};
+use super::{Handle, LINE_BYTES, REQUEST_BYTES};
 use crate::abi::{Input, RequestHook, ucp_params_t};
 use crate::status::{Result, Status};
 
 const CHUNK_REQUESTS: usize = 32;
-const LINE_BYTES: usize = 64;
+/// Where a handle lies in its stride: at the end of a line, so that its request's last is a whole one.
+const HANDLE_AT: usize = REQUEST_BYTES.next_multiple_of(LINE_BYTES);
 const MAX_AREA_BYTES: usize = 1 << 20;
 
 /// What a context's client keeps with each request.
@@ -28,7 +29,7 @@ impl ClientArea {
                 Status::INVALID_PARAM.because(format!("`request_size` of {bytes} is over 1 MiB"))
             );
         }
-        let stride = (REQUEST_BYTES + bytes).next_multiple_of(LINE_BYTES);
+        let stride = (HANDLE_AT + bytes).next_multiple_of(LINE_BYTES);
         Ok(Self {
             chunk: Layout::from_size_align(stride * CHUNK_REQUESTS, LINE_BYTES)
                 .map_err(|_| Status::NO_MEMORY)?,
@@ -68,10 +69,25 @@ impl Pool {
         self.free.get().is_some()
     }
 
+    /// The free request that would be given out next.
     #[inline(always)]
-    pub(super) fn pop(&self) -> Option<Handle> {
+    pub(super) fn next(&self) -> Option<Handle> {
+        self.free.get()
+    }
+
+    /// # Safety
+    ///
+    /// It is the [`next`](Self::next).
+    #[inline(always)]
+    pub(super) unsafe fn take(&self, request: Handle) {
         // SAFETY: `put` wrote the link.
-        self.free.get().inspect(|&request| self.free.set(unsafe { link(request).read() }))
+        self.free.set(unsafe { link(request).read() });
+    }
+
+    #[inline(always)]
+    fn pop(&self) -> Option<Handle> {
+        // SAFETY: it is the next.
+        self.next().inspect(|&request| unsafe { self.take(request) })
     }
 
     /// # Safety
@@ -92,7 +108,7 @@ impl Pool {
         let stride = self.area.chunk.size() / CHUNK_REQUESTS;
         for index in (0..CHUNK_REQUESTS).rev() {
             // SAFETY: a stride holds a request and an area, so this is in the chunk or at its end.
-            let request = Handle(unsafe { chunk.add(index * stride + REQUEST_BYTES) }.cast());
+            let request = Handle(unsafe { chunk.add(index * stride + HANDLE_AT) }.cast());
             self.area.init.inspect(|init| init(request.0.as_ptr()));
             // SAFETY: it is new.
             unsafe { self.put(request) };

@@ -9,26 +9,28 @@ use crate::status::Outcome;
 use crate::worker::Worker;
 
 impl Worker {
-    /// Posts a receive that is not urgent, if no message is waiting.
+    /// Posts a receive that is not urgent, if no message is waiting. Its request is in `memory`, or else
+    /// from the pool.
     #[inline(always)]
     pub(crate) fn try_post(
         &'static self,
-        options: impl Unread,
+        (options, memory): (impl Unread, Option<Handle>),
         data: Data,
         filter: Filter,
     ) -> Option<Handle> {
         let bytes = data.contiguous()?;
-        let (mut state, pool) = self.shortcut()?;
-        (pool.has_free() || options.has_memory()).then_some(())?;
+        // SAFETY: nothing here calls out of the library.
+        let (state, pool) = unsafe { self.unmarked_shortcut() }?;
+        let handle = memory.or_else(|| pool.next())?;
         // SAFETY: the data is lent until the receive has ended.
         let id = state.engine().try_recv_watched(filter, unsafe { RecvBuffer::from_raw(bytes) })?;
-        let options = options.read();
-        let (handle, owner) = match options.memory {
-            Some(memory) => (Handle(memory), Owner::Nobody),
-            None => (pool.pop()?, Owner::Client),
-        };
+        let owner = if memory.is_some() { Owner::Nobody } else { Owner::Client };
+        if memory.is_none() {
+            // SAFETY: the engine does not use the pool, so it is still the next.
+            unsafe { pool.take(handle) };
+        }
         // SAFETY: the memory is the pool's and free, or the caller has lent it.
-        unsafe { handle.request().write(Request::new(self, owner, &options, Role::Receive, None)) };
+        unsafe { handle.request().write(Request::new(self, owner, &options.read(), false)) };
         state.enter(id, handle);
         Some(handle)
     }

@@ -6,9 +6,9 @@ use std::ptr::NonNull;
 use bellwire::Cause;
 use bellwire_core::proto::{Received, RecvBuffer, RequestId, SendBuffer};
 
-use super::{Ending, Handle, Options, Owner, REQUEST_BYTES, Request, Role, Unread};
+use super::{Details, Ending, Handle, Options, Owner, REQUEST_BYTES, Request, Role, Unread};
 use crate::abi::ucp_tag_recv_info_t;
-use crate::datatype::Data;
+use crate::datatype::{Data, Layout};
 use crate::endpoint::Endpoint;
 use crate::progress::ucp_worker_progress;
 use crate::state::State;
@@ -103,13 +103,16 @@ impl Turn {
         endpoint: Option<&'static Endpoint>,
     ) -> Result<Handle> {
         let (handle, owner) = match options.memory {
-            Some(memory) => (Handle(memory), Owner::Nobody),
+            Some(memory) => (memory, Owner::Nobody),
             None if options.is_implicit => (self.pooled()?, Owner::Library),
             None => (self.pooled()?, Owner::Client),
         };
-        let request = Request::new(self.worker(), owner, options, role, endpoint);
+        let (role, endpoint, layout) = (role.into(), endpoint.into(), Layout::Contiguous.into());
         // SAFETY: the memory is the pool's and free, or the caller has lent it.
-        unsafe { handle.request().write(request) };
+        unsafe {
+            handle.place_of_details().write(Details { role, endpoint, layout });
+            handle.request().write(Request::new(self.worker(), owner, options, true));
+        }
         Ok(handle)
     }
 
@@ -177,7 +180,7 @@ impl Turn {
     ) -> Result<Outcome> {
         let request = self.open(options, role, Some(endpoint))?;
         // SAFETY: the request stays where it is until its operation has ended.
-        Ok(match unsafe { data.source(request.layout.get()) } {
+        Ok(match unsafe { data.source(request.layout()) } {
             Ok((buffer, len)) => self.launch(request, options, |state| start(state, buffer, len)),
             Err(status) => self.end_in_call(request, options, status),
         })
@@ -207,7 +210,7 @@ impl Turn {
     ) -> Result<Outcome> {
         let request = self.open(options, role, endpoint)?;
         // SAFETY: as in `launch_reading`.
-        Ok(match unsafe { data.sink(request.layout.get()) } {
+        Ok(match unsafe { data.sink(request.layout()) } {
             Ok(buffer) => self.launch(
                 request,
                 options,

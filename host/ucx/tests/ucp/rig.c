@@ -95,6 +95,12 @@ void meet(void) {
     hear(&byte, 1);
 }
 
+void meet_idly(void) {
+    char byte = 0;
+    tell(&byte, 1);
+    EQUAL(recv(line, &byte, 1, 0), 1);
+}
+
 ucp_worker_h make_worker(ucp_worker_params_t params) {
     ucp_worker_h made;
     OK(ucp_worker_create(context, &params, &made));

@@ -77,6 +77,8 @@ ucs_status_t finish(ucs_status_ptr_t request);
 void tell(const void *bytes, size_t length);
 size_t hear(void *bytes, size_t room);
 void meet(void);
+/* The same, without progress. */
+void meet_idly(void);
 
 ucp_worker_h make_worker(ucp_worker_params_t params);
 /* Adds our error handler if the case handles failures. */
