@@ -263,22 +263,23 @@ impl<P: Platform> Worker<P> {
         let first = self.mailboxes.of(Channel::USER).posted.first();
         match self.requests.table.at(first) {
             Some(request) if request.flags == Flags::WATCHED => self.take_watched_run(link, first),
-            _ => {
-                _ = self.take_run_of(link, Flags::empty(), u32::MAX, |_, it, envelope| {
-                    it.succeed(envelope)
-                })
-            }
+            _ => _ = self.keep_run_of(link, Flags::empty()),
         }
     }
 
     #[inline(never)]
     fn take_watched_run(&mut self, link: Link, first: u32) {
-        let last = self
-            .take_run_of(link, Flags::WATCHED, u32::MAX, |_, it, envelope| it.succeed(envelope));
+        let last = self.keep_run_of(link, Flags::WATCHED);
         self.requests.queue_completions(first, last);
     }
 
-    /// Takes a run of watched receives, whose entries are free when `take` hears of them.
+    /// Takes a run of receives, whose completions stay in their entries.
+    #[inline(always)]
+    fn keep_run_of(&mut self, link: Link, flags: Flags) -> u32 {
+        self.take_run_of(link, flags, u32::MAX, |_, request, envelope| request.succeed(envelope))
+    }
+
+    /// Takes a run of watched receives, whose completions go to `take` and whose entries are freed.
     #[inline(never)]
     fn hand_over_run(&mut self, link: Link, most: u32, mut take: impl FnMut(RequestId, Envelope)) {
         let first = self.mailboxes.of(Channel::USER).posted.first();
