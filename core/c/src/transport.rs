@@ -143,6 +143,10 @@ unsafe impl Transport for Backend {
         either!(self, sees_nothing())
     }
 
+    fn take_next<T>(&mut self, take: impl FnOnce(Link, Header, View<'_>) -> Option<T>) -> Option<T> {
+        either!(self, take_next(take))
+    }
+
     fn take_run(&mut self, take: impl FnMut(Header, View<'_>) -> bool) {
         either!(self, take_run(take));
     }

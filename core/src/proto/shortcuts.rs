@@ -5,8 +5,10 @@
 
 use super::credit::Credit;
 use super::endpoint::{Assembly, Endpoints};
+use super::matching::Posted;
 use super::message::Shelf;
-use super::request::{Flags, Request, State};
+use super::observer::Observer;
+use super::request::{Flags, Request, Requests, State};
 use super::wire::Frame;
 use super::{Channel, EndpointId, Envelope, Filter, Platform, RecvBuffer, RequestId, Worker};
 use crate::list::NIL;
@@ -68,6 +70,47 @@ impl<S: ChunkSource> Endpoints<S> {
         (endpoint.is_alive() && matches!(endpoint.assembly, Assembly::None)).then_some(())?;
         let left = endpoint.ledger.allowed.plenty_after(len, mark)?;
         Some(Sender { peer: endpoint.id, allowed: &mut endpoint.ledger.allowed, left })
+    }
+}
+
+/// What it takes to meet a channel's oldest receive, borrowed apart from the transport.
+struct Oldest<'a, P: Platform> {
+    channel: Channel,
+    endpoints: &'a mut Endpoints<P::Source>,
+    posted: &'a mut Posted<P::Source>,
+    requests: &'a mut Requests<P::Source>,
+    mark: &'a Credit,
+    observer: &'a mut Observer<P::Source>,
+    clock: &'a P::Clock,
+}
+
+impl<P: Platform> Oldest<'_, P> {
+    /// Gives it a message, if it expects that and its flags will do.
+    #[inline(always)]
+    fn meet(
+        &mut self,
+        will_do: impl FnOnce(Flags) -> bool,
+        link: Link,
+        header: Header,
+        payload: View<'_>,
+    ) -> Option<Met> {
+        is_whole_tag(self.channel, header, payload).then_some(())?;
+        let (tag, len) = (header[1], payload.len());
+        let sender = self.endpoints.sender(link, len, *self.mark)?;
+        let table = &mut *self.requests.table;
+        let (index, envelope) = (self.posted.first(), Envelope { peer: sender.peer, tag, len });
+        let request = table.get_mut(index as usize).filter(|request| will_do(request.flags))?;
+        let room = request.room_for(envelope)?;
+        request.succeed(envelope);
+        sender.charge();
+        self.observer.note(self.clock, Event::arrived(link, tag, len));
+        self.observer.note(self.clock, Event::Succeeded { request: index });
+        let (flags, next) = (request.flags, request.node.next());
+        self.posted.remove_before(table, next);
+        self.requests.pending = self.requests.pending.wrapping_sub(1);
+        // SAFETY: a posted receive has a cursor for writing, and the payload fits.
+        unsafe { payload.copy_to_raw(room) };
+        Some(Met { index, envelope, flags, has_next: next != NIL })
     }
 }
 
@@ -195,7 +238,13 @@ impl<P: Platform> Worker<P> {
         false
     }
 
-    /// Gives a message to the channel's oldest receive, if that expects it.
+    #[inline(always)]
+    fn split(&mut self, channel: Channel) -> (&mut P::Transport, Oldest<'_, P>) {
+        let Self { transport, endpoints, mailboxes, requests, credits, observer, clock, .. } = self;
+        let (posted, mark) = (&mut mailboxes.of(channel).posted, &credits.low_mark);
+        (transport, Oldest { channel, endpoints, posted, requests, mark, observer, clock })
+    }
+
     #[inline(always)]
     fn meet_oldest(
         &mut self,
@@ -204,23 +253,32 @@ impl<P: Platform> Worker<P> {
         header: Header,
         payload: View<'_>,
     ) -> Option<Met> {
-        is_whole_tag(channel, header, payload).then_some(())?;
-        let (tag, len) = (header[1], payload.len());
-        let sender = self.endpoints.sender(link, len, self.credits.low_mark)?;
-        let (posted, table) = (&mut self.mailboxes.of(channel).posted, &mut *self.requests.table);
-        let (index, envelope) = (posted.first(), Envelope { peer: sender.peer, tag, len });
-        let request = table.get_mut(index as usize)?;
-        let room = request.room_for(envelope)?;
-        request.succeed(envelope);
-        sender.charge();
-        self.observer.note(&self.clock, Event::arrived(link, tag, len));
-        self.observer.note(&self.clock, Event::Succeeded { request: index });
-        let (flags, next) = (request.flags, request.node.next());
-        posted.remove_before(table, next);
-        self.requests.pending = self.requests.pending.wrapping_sub(1);
-        // SAFETY: a posted receive has a cursor for writing, and the payload fits.
-        unsafe { payload.copy_to_raw(room) };
-        Some(Met { index, envelope, flags, has_next: next != NIL })
+        self.split(channel).1.meet(|_| true, link, header, payload)
+    }
+
+    /// Whether [`poll_for_success`](Self::poll_for_success) is worth a try.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn has_posted(&mut self) -> bool {
+        !self.mailboxes.of(Channel::USER).posted.is_empty()
+    }
+
+    /// Stands for a [`poll`](Self::poll) and a [`next_success`](Self::next_success) if the next frame
+    /// simply meets a watched receive. Otherwise it does nothing.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn poll_for_success(&mut self) -> Option<(RequestId, Envelope)> {
+        (self.may_glance() && !self.has_completion()).then_some(())?;
+        let (transport, mut oldest) = self.split(Channel::USER);
+        let success = transport.take_next(
+            #[inline(always)]
+            |link, header, payload| {
+                let met = oldest.meet(|flags| flags == Flags::WATCHED, link, header, payload)?;
+                Some(oldest.requests.recycle(met.index).map(|id| (id, met.envelope)))
+            },
+        )?;
+        self.until_tick = self.until_tick.wrapping_sub(1);
+        success
     }
 
     #[inline(always)]
@@ -237,23 +295,24 @@ impl<P: Platform> Worker<P> {
         &mut self,
         met: Met,
         taker: Option<(u32, impl FnMut(RequestId, Envelope))>,
-    ) -> Option<(RequestId, Envelope)> {
+    ) {
         let link = met.envelope.peer.index();
-        if let Some((most, take)) = taker
+        if let Some((most @ 1.., mut take)) = taker
             && met.flags == Flags::WATCHED
             && !self.has_completion()
         {
-            let success = self.requests.recycle(met.index).map(|id| (id, met.envelope));
-            if met.has_next {
-                self.hand_over_run(link, most, take);
+            if let Some(id) = self.requests.recycle(met.index) {
+                take(id, met.envelope);
             }
-            return success;
+            if met.has_next {
+                self.hand_over_run(link, most.wrapping_sub(1), take);
+            }
+            return;
         }
         self.tell_of(&met);
         if met.has_next {
             self.take_run(link);
         }
-        None
     }
 
     /// Takes the next frames on a link for as long as they meet their receives in order. What they

@@ -175,43 +175,36 @@ impl<P: Platform> Worker<P> {
     /// of messages that meet their receives in order.
     #[inline(always)]
     pub fn poll(&mut self) -> Progress {
-        self.poll_taking(None::<(u32, fn(RequestId, Envelope))>).0
+        self.poll_with(None::<(u32, fn(RequestId, Envelope))>)
     }
 
-    /// A [`poll`](Self::poll) that may also do the [`next_success`](Self::next_success) after it, and
-    /// so spare a receive its way through the completion queue. Up to `most` receives that succeed
-    /// in a run behind that one are spared it too: `take` gets each.
+    /// A [`poll`](Self::poll) that may also do up to `most` of the [`next_success`](Self::next_success)
+    /// calls after it, and so spare receives their way through the completion queue. `take` gets each.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn poll_for_success(
-        &mut self,
-        most: u32,
-        take: impl FnMut(RequestId, Envelope),
-    ) -> (Progress, Option<(RequestId, Envelope)>) {
-        self.poll_taking(Some((most, take)))
+    pub fn poll_taking(&mut self, most: u32, take: impl FnMut(RequestId, Envelope)) -> Progress {
+        self.poll_with(Some((most, take)))
     }
 
     #[inline(always)]
-    fn poll_taking(
-        &mut self,
-        taker: Option<(u32, impl FnMut(RequestId, Envelope))>,
-    ) -> (Progress, Option<(RequestId, Envelope)>) {
+    fn poll_with(&mut self, taker: Option<(u32, impl FnMut(RequestId, Envelope))>) -> Progress {
         match self.glance() {
             Glance::Frame(link, header, payload) => {
-                let met = self.on_frame(link, header, payload);
-                return (Progress::Busy, met.and_then(|met| self.after(met, taker)));
+                if let Some(met) = self.on_frame(link, header, payload) {
+                    self.after(met, taker);
+                }
+                return Progress::Busy;
             }
-            Glance::Nothing => return (Progress::Idle, None),
+            Glance::Nothing => return Progress::Idle,
             Glance::Unsure => {}
         }
         // Only a flag comes back from the call, so the common results stay in registers.
         let mut failure = None;
-        let progress = match (self.poll_in_full(&mut failure), failure) {
+        match (self.poll_in_full(&mut failure), failure) {
             (false, _) => Progress::Idle,
             (true, None) => Progress::Busy,
             (true, Some((peer, cause))) => Progress::Failed(peer, cause),
-        };
-        (progress, None)
+        }
     }
 
     /// Returns whether there was anything to do.

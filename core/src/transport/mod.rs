@@ -133,7 +133,7 @@ pub enum Event<'a> {
 /// # Safety
 ///
 /// - The payload of an [`Event::Frame`] or a [`Glance::Frame`] stays readable, even if the transport
-///   is moved, until the next `glance`, `take_run`, `poll`, `tick` or `arm`, or the drop.
+///   is moved, until the next `glance`, `take_next`, `take_run`, `poll`, `tick` or `arm`, or the drop.
 /// - A `get` or an `access` touches only its buffer, and is reported once, with its own token, when
 ///   nothing can touch that any more. If it is reported as a success, it has filled what it reads into.
 /// - An exposed buffer is only read, and not after it is withdrawn or revoked, unless
@@ -206,6 +206,17 @@ pub unsafe trait Transport {
     #[inline(always)]
     fn sees_nothing(&mut self) -> bool {
         false
+    }
+
+    /// Offers `take` the frame that a [`glance`](Self::glance) would give. If it returns `None`, that
+    /// stays the next. The transport may always offer none, and a payload lasts only until `take` returns.
+    #[inline(always)]
+    fn take_next<T>(
+        &mut self,
+        take: impl FnOnce(Link, Header, View<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let _ = take;
+        None
     }
 
     /// Offers `take` the frames that follow the one which [`glance`](Self::glance) has just given, on

@@ -6,6 +6,7 @@ mod relay;
 #[path = "../suite/mod.rs"]
 mod suite;
 mod system;
+mod taking;
 
 use system::Machine;
 

@@ -292,6 +292,16 @@ unsafe impl Transport for Transports {
     }
 
     #[inline(always)]
+    fn take_next<T>(
+        &mut self,
+        take: impl FnOnce(Link, Header, View<'_>) -> Option<T>,
+    ) -> Option<T> {
+        (self.polls_shm_at == os::stirs()).then_some(())?;
+        // SAFETY: as in `glance`.
+        unsafe { self.shm.as_mut().unwrap_unchecked() }.take_next(take)
+    }
+
+    #[inline(always)]
     fn take_run(&mut self, take: impl FnMut(Header, View<'_>) -> bool) {
         // Only shared memory gives a frame at a glance.
         if let Some(shm) = self.shm.as_mut() {

@@ -1,6 +1,9 @@
 //! Progress: polling the engine, and running the callbacks of what it finds.
+//!
+//! A program that was polling in vain is waiting for one thing, so it gets the first at once: one more
+//! poll would cost it a cache miss or a system call. Otherwise it is behind, and gets more.
 
-use std::mem;
+use std::mem::{self, ManuallyDrop};
 
 use crate::state::{BUDGET, State};
 use crate::worker::{Turn, Worker};
@@ -18,21 +21,23 @@ impl State {
         self.idle_polls >= POLLS_PER_YIELD && mem::take(&mut self.idle_polls) != 0
     }
 
-    /// Follows a callback, and returns whether that was what the program waited for and all there is.
+    /// Goes with a callback, and returns whether that is what the program has waited for.
     #[inline(always)]
     fn ends_wait(&mut self) -> bool {
-        let is_all = self.is_waiting && !self.has_chores && !self.has_news();
-        if is_all {
-            (self.is_waiting, self.idle_polls) = (false, 0);
-        }
-        is_all
+        self.idle_polls = 0;
+        mem::take(&mut self.is_waiting)
     }
 
-    /// Stands for a progress that would find nothing, and returns whether it did.
+    /// Whether a progress has nothing to do but poll.
+    #[inline(always)]
+    fn is_quiet(&mut self) -> bool {
+        !self.has_chores && !self.has_news() && self.met.is_empty()
+    }
+
+    /// Stands for the progress of a quiet worker if that would find nothing, and returns whether it did.
     #[inline(always)]
     fn progress_in_vain(&mut self) -> bool {
-        let has_work = self.has_chores || self.has_news() || !self.met.is_empty();
-        let is_idle = !has_work && self.engine().poll_in_vain();
+        let is_idle = self.engine().poll_in_vain();
         if is_idle {
             (self.is_waiting, self.has_idled_quickly) = (true, true);
         }
@@ -61,38 +66,25 @@ impl Turn {
     /// engine did anything, and how many callbacks have run.
     #[inline(always)]
     fn step(&self) -> (bool, u32) {
-        let (has_polled, success) = self.with(
+        let has_polled = self.with(
             #[inline(always)]
-            |state| state.poll_for_success(),
+            |state| state.poll_into_met(),
         );
-        match success {
-            Some((request, ending)) => {
-                self.complete(request, ending);
-                (true, 1 + self.deliver_met())
-            }
-            None => (has_polled, self.take_bare_active().into()),
+        match self.deliver_met() {
+            0 => (has_polled, self.take_bare_active().into()),
+            delivered => (true, delivered),
         }
     }
 
-    /// Returns how many events there were.
-    ///
-    /// A program that was polling in vain is waiting for one thing, so it gets the first at once: one
-    /// more poll would cost it a cache miss or a system call. Otherwise it is behind, and gets more.
-    #[inline(always)]
-    fn progress(&self) -> u32 {
-        // There are some only if one of their callbacks has called.
-        let left_over = self.deliver_met();
-        let (has_polled, delivered) = if left_over == 0 { self.step() } else { (true, left_over) };
-        if delivered != 0 && self.with(State::ends_wait) {
-            return delivered;
-        }
-        self.go_on(has_polled, delivered)
-    }
-
+    /// Goes on from a [`step`](Self::step), if one has been `taken`. Returns how many events there were.
     #[inline(never)]
-    fn go_on(&self, mut has_polled: bool, mut delivered: u32) -> u32 {
+    fn progress(self, mut taken: Option<(bool, u32)>) -> u32 {
         let mut events = 0;
         let is_drained = loop {
+            let (has_polled, mut delivered) = match taken.take() {
+                Some(step) => step,
+                None => self.step(),
+            };
             if self.with(State::has_news) {
                 delivered += self.deliver();
             }
@@ -106,13 +98,15 @@ impl Turn {
             if events >= BUDGET {
                 break false;
             }
-            (has_polled, delivered) = self.step();
         };
         if self.with(|state| state.has_chores) {
             events += self.do_chores();
         }
         if events != 0 {
             self.with(|state| (state.is_waiting, state.idle_polls) = (is_drained, 0));
+        } else if self.with(State::count_idle_poll) {
+            drop(self);
+            std::thread::yield_now();
         }
         events
     }
@@ -187,20 +181,48 @@ impl Turn {
 
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ucp_worker_progress(worker: &'static Worker) -> u32 {
-    #[inline(never)]
-    extern "C" fn in_full(worker: &'static Worker) -> u32 {
-        let turn = worker.turn();
-        let events = turn.progress();
-        if events == 0 && turn.with(State::count_idle_poll) {
-            drop(turn);
-            std::thread::yield_now();
-        }
-        events
+    // SAFETY: no callback runs while the state is used.
+    let Some((state, _)) = (unsafe { worker.unmarked_shortcut() }) else { return in_full(worker) };
+    if !state.is_quiet() {
+        in_full(worker)
+    } else if state.progress_in_vain() {
+        0
+    } else if state.is_waiting && state.engine().has_posted() {
+        meet_receive(worker)
+    } else {
+        when_quiet(worker)
     }
-    if let Some((mut state, _)) = worker.shortcut()
-        && state.progress_in_vain()
+}
+
+/// For a quiet worker whose program is likely to be waiting for a tagged message.
+#[inline(never)]
+extern "C" fn meet_receive(worker: &'static Worker) -> u32 {
+    if let Some(turn) = worker.unlocked_turn()
+        && let Some(request) = turn.with(
+            #[inline(always)]
+            |state| state.poll_for_success().inspect(|_| _ = state.ends_wait()),
+        )
     {
-        return 0;
+        turn.complete_met(request);
+        return 1;
     }
-    in_full(worker)
+    when_quiet(worker)
+}
+
+#[inline(never)]
+extern "C" fn when_quiet(worker: &'static Worker) -> u32 {
+    let Some(turn) = worker.unlocked_turn() else { return in_full(worker) };
+    let step @ (_, delivered) = turn.step();
+    if delivered != 0 && turn.with(State::ends_wait) {
+        return delivered;
+    }
+    ManuallyDrop::into_inner(turn).progress(Some(step))
+}
+
+#[inline(never)]
+extern "C" fn in_full(worker: &'static Worker) -> u32 {
+    let turn = worker.turn();
+    // There are some only if one of their callbacks has called.
+    let left_over = turn.deliver_met();
+    turn.progress((left_over != 0).then_some((true, left_over)))
 }

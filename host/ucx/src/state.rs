@@ -53,6 +53,13 @@ fn index(id: RequestId) -> usize {
     id.to_bits() as u32 as usize
 }
 
+/// Takes a receive out of the table. A message that the engine has simply copied leaves nothing to
+/// settle but the info.
+#[inline(always)]
+fn leave_met(running: &mut [Option<Handle>], id: RequestId, envelope: Envelope) -> Option<Handle> {
+    running.get_mut(index(id))?.take().inspect(|it| it.set_info(envelope.tag, envelope.len))
+}
+
 impl State {
     pub(crate) fn new(host: bellwire::Worker, blocks: Blocks) -> Self {
         Self {
@@ -92,21 +99,26 @@ impl State {
         self.note(progress)
     }
 
-    /// Like [`poll`](Self::poll), and may take a receive that has just succeeded. Those that follow it
-    /// in a run go to `met`, which is empty.
+    /// Like [`poll`](Self::poll), and receives that simply succeed may go to `met`, which is empty.
     #[inline(always)]
-    pub(crate) fn poll_for_success(&mut self) -> (bool, Option<(Handle, Ending)>) {
+    pub(crate) fn poll_into_met(&mut self) -> bool {
         let Self { host, running, met, .. } = self;
-        let running = &mut running[..];
-        let (progress, success) = engine(host).poll_for_success(
-            BUDGET - 1,
+        let progress = engine(host).poll_taking(
+            BUDGET,
             #[inline(always)]
-            move |id, envelope| match running.get_mut(index(id)).and_then(Option::take) {
-                Some(request) => met.push(request, envelope),
+            move |id, envelope| match leave_met(running, id, envelope) {
+                Some(request) => met.push(request),
                 None => cold_path(),
             },
         );
-        (self.note(progress), success.and_then(|it| self.leave_well(it)))
+        self.note(progress)
+    }
+
+    /// Takes a receive if the next frame simply makes it succeed. Otherwise it does nothing.
+    #[inline(always)]
+    pub(crate) fn poll_for_success(&mut self) -> Option<Handle> {
+        let (id, envelope) = self.engine().poll_for_success()?;
+        leave_met(&mut self.running, id, envelope)
     }
 
     #[inline(always)]
@@ -198,12 +210,7 @@ impl State {
     /// A shortcut to [`next_ended`](Self::next_ended) for an operation that has simply succeeded.
     #[inline(always)]
     pub(crate) fn next_success(&mut self) -> Option<(Handle, Ending)> {
-        let success = self.engine().next_success()?;
-        self.leave_well(success)
-    }
-
-    #[inline(always)]
-    fn leave_well(&mut self, (id, envelope): (RequestId, Envelope)) -> Option<(Handle, Ending)> {
+        let (id, envelope) = self.engine().next_success()?;
         Some((self.leave(id)?, envelope.into()))
     }
 

@@ -4,7 +4,7 @@
 mod posted;
 mod unexpected;
 
-use posted::Posted;
+pub(super) use posted::Posted;
 pub(super) use unexpected::INDEXES;
 use unexpected::Unexpected;
 
@@ -114,7 +114,8 @@ impl Filter {
     /// Whether it accepts a message on its channel with this tag and sender.
     #[inline(always)]
     pub fn accepts(self, tag: u64, peer: EndpointId) -> bool {
-        (self.tag ^ tag) & self.mask == 0 && (self.peer == EndpointId::NONE || self.peer == peer)
+        (self.tag ^ tag) & self.mask == 0
+            && (if self.peer == EndpointId::NONE { peer } else { self.peer }) == peer
     }
 
     #[inline(always)]

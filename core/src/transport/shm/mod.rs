@@ -238,6 +238,34 @@ impl<O: Os, S: ChunkSource> Shm<O, S> {
         self.pulls.step(&self.inbox, &mut self.os, &mut self.peers, &mut self.lanes)
     }
 
+    /// Returns `None` if the hot lane is empty. Otherwise its next frame is passed if that is the
+    /// worker's and `take` accepts it.
+    #[inline(always)]
+    fn take_hot<T>(
+        &mut self,
+        take: impl FnOnce(Link, Header, View<'static>) -> Option<T>,
+    ) -> Option<Option<T>> {
+        let lane = self.lanes.get(self.hot)?;
+        // SAFETY: the lane is freed only by the next poll, tick or arm.
+        let (header, payload) = match unsafe { lane.consumer.peek() }? {
+            Ok(Frame { header, payload }) if !Control::is_control(header) => (header, payload),
+            _ => return Some(None),
+        };
+        // A frame that we were waiting for is likely to be answered.
+        if let Some(room) = self.reply_room {
+            (self.reply_room, self.awaited_bytes) = (None, payload.len() as u32);
+            room.prepare_reply(payload);
+        }
+        let taken = take(lane.link, header, payload);
+        if taken.is_some() {
+            lane.consumer.pass(payload.len());
+            if lane.consumer.is_batch_complete() {
+                self.unsettle();
+            }
+        }
+        Some(taken)
+    }
+
     /// Follows a look at the hot lane that found nothing, and returns whether no other has a frame.
     #[inline(always)]
     fn await_hot_lane(&mut self) -> bool {
@@ -310,30 +338,22 @@ unsafe impl<O: Os, S: ChunkSource> Transport for Shm<O, S> {
 
     #[inline(always)]
     fn glance(&mut self) -> Glance<'_> {
-        // SAFETY: the lane is freed only by the next poll, tick or arm.
-        let hot =
-            self.lanes.get(self.hot).and_then(|it| Some((unsafe { it.consumer.peek() }?, it)));
-        let Some((frame, lane)) = hot else {
-            let is_idle =
-                (!self.lanes.any_polled() || self.await_hot_lane()) && self.is_idle_but_for_lanes();
-            return if is_idle { Glance::Nothing } else { Glance::Unsure };
-        };
-        match frame {
-            Ok(Frame { header, payload }) if !Control::is_control(header) => {
-                // A frame that we were waiting for is likely to be answered.
-                if let Some(room) = self.reply_room {
-                    (self.reply_room, self.awaited_bytes) = (None, payload.len() as u32);
-                    room.prepare_reply(payload);
-                }
-                let link = lane.link;
-                lane.consumer.pass(payload.len());
-                if lane.consumer.is_batch_complete() {
-                    self.unsettle();
-                }
-                Glance::Frame(link, header, payload)
+        match self.take_hot(|link, header, payload| Some(Glance::Frame(link, header, payload))) {
+            Some(glance) => glance.unwrap_or(Glance::Unsure),
+            None => {
+                let is_idle = (!self.lanes.any_polled() || self.await_hot_lane())
+                    && self.is_idle_but_for_lanes();
+                if is_idle { Glance::Nothing } else { Glance::Unsure }
             }
-            _ => Glance::Unsure,
         }
+    }
+
+    #[inline(always)]
+    fn take_next<T>(
+        &mut self,
+        take: impl FnOnce(Link, Header, View<'_>) -> Option<T>,
+    ) -> Option<T> {
+        self.take_hot(take).flatten()
     }
 
     #[inline(always)]

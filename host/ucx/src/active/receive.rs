@@ -126,7 +126,7 @@ impl Turn {
         let request = self.open(options, Role::Receive, None)?;
         // SAFETY: the block has that many bytes of the message.
         let status = data.fill(unsafe { View::from_raw(block.start().as_ptr(), block.len.get()) });
-        request.set_length(block.len.get());
+        request.set_info(0, block.len.get());
         Ok(self.end_in_call(request, options, status))
     }
 }

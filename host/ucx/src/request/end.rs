@@ -6,7 +6,6 @@ use bellwire::Cause;
 use bellwire_core::proto::{Completion, Envelope};
 
 use super::{Callback, Handle, Owner, Role};
-use crate::abi::ucp_tag_recv_info_t;
 use crate::datatype::Layout;
 use crate::status::{Result, Status};
 use crate::worker::Turn;
@@ -49,7 +48,7 @@ impl Turn {
         self.call_back(request, self.settle(request, ending));
     }
 
-    /// Ends a request that has come through [`Met`](super::Met).
+    /// Ends a receive that has simply met its message, and has its info.
     #[inline(always)]
     pub(crate) fn complete_met(&self, request: Handle) {
         self.call_back(request, Status::OK);
@@ -58,7 +57,7 @@ impl Turn {
     /// Does what is left of an operation once the engine is done with it, and gives its status.
     #[inline(always)]
     pub(super) fn settle(&self, request: Handle, ending: Ending) -> Status {
-        request.info.set(ucp_tag_recv_info_t { sender_tag: ending.word, length: ending.len });
+        request.set_info(ending.word, ending.len);
         let is_plain = request.details().is_none_or(|details| {
             matches!(details.role.get(), Role::Receive | Role::Send)
                 // SAFETY: the engine has done with the layout.

@@ -3,14 +3,11 @@
 //! They are older than anything in the engine's completion queue. They wait here, and not on the stack of
 //! that poll's caller, since a callback may make progress.
 
-use bellwire_core::proto::Envelope;
-
 use super::Handle;
-use crate::abi::ucp_tag_recv_info_t;
 
 pub(crate) struct Met {
     ring: [Option<Handle>; Self::ROOM as usize],
-    /// How many have entered and left. Both wrap.
+    /// How many have entered, and how many have left. Both wrap.
     entered: u32,
     left: u32,
 }
@@ -24,14 +21,12 @@ impl Met {
         self.entered == self.left
     }
 
-    /// Appends a receive, for which there is room. A message that the engine has simply copied leaves
-    /// nothing to settle but the info.
+    /// Appends a receive, for which there is room.
     #[inline(always)]
-    pub(crate) fn push(&mut self, request: Handle, envelope: Envelope) {
+    pub(crate) fn push(&mut self, request: Handle) {
         let at = self.entered;
         self.entered = at.wrapping_add(1);
         self.ring[(at % Self::ROOM) as usize] = Some(request);
-        request.info.set(ucp_tag_recv_info_t { sender_tag: envelope.tag, length: envelope.len });
     }
 
     #[inline(always)]

@@ -107,8 +107,18 @@ impl Request {
         }
     }
 
-    pub(crate) fn set_length(&self, length: usize) {
-        self.info.set(ucp_tag_recv_info_t { sender_tag: 0, length });
+    /// Clients copy the info with one wide load, which on x86-64 stalls behind two narrow stores.
+    #[inline(always)]
+    pub(crate) fn set_info(&self, sender_tag: u64, length: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the info is these two words in a cell, and every x86-64 CPU has the instructions.
+        unsafe {
+            use std::arch::x86_64::{_mm_set_epi64x, _mm_storeu_si128};
+            let both = _mm_set_epi64x(length as i64, sender_tag as i64);
+            _mm_storeu_si128(self.info.as_ptr().cast(), both);
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        self.info.set(ucp_tag_recv_info_t { sender_tag, length });
     }
 }
 
@@ -127,12 +137,14 @@ impl Handle {
 
     #[inline(always)]
     fn request(self) -> *mut Request {
-        self.0.as_ptr().wrapping_byte_sub(size_of::<Request>()).cast()
+        // SAFETY: a handle has a request's memory before it.
+        unsafe { self.0.cast::<Request>().sub(1) }.as_ptr()
     }
 
     #[inline(always)]
     fn place_of_details(self) -> *mut Details {
-        self.request().cast::<Details>().wrapping_sub(1)
+        // SAFETY: they lie in the same memory as the request.
+        unsafe { self.request().cast::<Details>().sub(1) }
     }
 
     #[inline(always)]
