@@ -1,9 +1,9 @@
 //! Sending long payloads through memory when that is quicker than from cache to cache.
 //!
-//! Between cores that share no cache, taking back each line that the consumer has read costs
-//! three to six times as much as storing past the caches. Between cores that share one, it costs at most
-//! twice as much, and the consumer loses more than that by reading from memory.
-//! Threads move, and a virtual machine hides where, so the producer times both now and then.
+//! Between cores that share no cache, taking back each line that the consumer has read is slower than
+//! memory. Between cores that share one it is quicker. Threads move, and a virtual machine hides where,
+//! so the producer times both ways now and then. The detour's two halves overlap, so it costs as much as
+//! the slower: the producer's stores past the caches, or the consumer's loads from memory.
 
 use core::arch::x86_64::{__m128i, _mm_lfence, _mm_mfence, _mm_sfence, _mm_stream_si128, _rdtsc};
 
@@ -48,8 +48,12 @@ impl Detour {
         // SAFETY: the caller's promise.
         unsafe { if is_taken { stream(bytes, out) } else { bytes.copy_to_raw(out) } };
         if let Some(start) = start {
-            let cost = (cycles().wrapping_sub(start) << 10).checked_div(bytes.len() as u64);
-            self.note(is_taken, cost.and_then(|cost| cost.try_into().ok()).unwrap_or(u32::MAX));
+            let mut cost = cost_since(start, bytes.len());
+            if is_taken {
+                // SAFETY: they have just been written.
+                cost = cost.max(cost_of_loading(unsafe { View::from_raw(out, bytes.len()) }));
+            }
+            self.note(is_taken, cost);
         }
     }
 
@@ -57,10 +61,25 @@ impl Detour {
         if is_taken {
             self.cost = cost;
         } else {
-            let is_far = cost / 5 > self.cost / 2;
+            let is_far = cost / 5 > self.cost / 4;
             self.favour = self.favour.wrapping_add(if is_far { 1 } else { -1 }).clamp(-2, 1);
         }
     }
+}
+
+/// Loads bytes that have been streamed, as the consumer would have to.
+fn cost_of_loading(bytes: View<'_>) -> u32 {
+    let (start, mut rest) = (cycles(), bytes);
+    while rest.read::<u8>().is_some() {
+        rest = rest.split_at(64).1;
+    }
+    cost_since(start, bytes.len())
+}
+
+/// Cycles for each KiB.
+fn cost_since(start: u64, len: usize) -> u32 {
+    let cost = (cycles().wrapping_sub(start) << 10).checked_div(len as u64);
+    cost.and_then(|cost| cost.try_into().ok()).unwrap_or(u32::MAX)
 }
 
 /// The time, once every earlier store has left the core.
@@ -118,12 +137,12 @@ mod tests {
     fn it_follows_a_lasting_change_and_not_one_odd_copy() {
         let mut detour = Detour::default();
         let mut time = |direct| {
-            detour.note(true, 200);
+            detour.note(true, 300);
             detour.note(false, direct);
             detour.is_taken()
         };
-        assert_eq!([380, 1_000_000, 380].map(&mut time), [false; 3]);
-        assert_eq!([1300; 3].map(&mut time), [false, true, true]);
-        assert_eq!([300, 1300, 300, 300].map(&mut time), [true, true, true, false]);
+        assert_eq!([360, 1_000_000, 360].map(&mut time), [false; 3]);
+        assert_eq!([410; 3].map(&mut time), [false, true, true]);
+        assert_eq!([150, 410, 150, 150].map(&mut time), [true, true, true, false]);
     }
 }
