@@ -288,7 +288,7 @@ impl<P: Platform> Worker<P> {
         id.ok_or(Error::OutOfMemory)
     }
 
-    /// `bytes` last until the transport's next glance, poll, tick or arm.
+    /// `bytes` last for as long as the transport promises of a frame.
     #[inline(always)]
     pub(super) fn on_active(
         &mut self,

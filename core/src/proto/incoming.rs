@@ -8,7 +8,7 @@ use crate::transport::{Header, Link};
 use crate::{Error, View, Violation};
 
 impl<P: Platform> Worker<P> {
-    /// `payload` lasts until the transport's next glance, poll, tick or arm.
+    /// `payload` lasts for as long as the transport promises of a frame.
     #[inline(never)]
     pub(super) fn on_any_frame(&mut self, link: Link, header: Header, payload: View<'static>) {
         let Some(endpoint) = self.endpoints.at(link).filter(|endpoint| endpoint.is_alive()) else {

@@ -126,7 +126,7 @@ fn is_bare_active([first, _]: Header) -> bool {
 
 impl<P: Platform> Worker<P> {
     /// Counts a poll and has the transport glance, unless the worker has something else to do first.
-    /// A payload lasts until the transport's next glance, poll, tick or arm.
+    /// A payload lasts for as long as [`Transport`] promises of a frame.
     #[inline(always)]
     pub(super) fn glance(&mut self) -> Glance<'static> {
         if !self.may_glance() {
@@ -260,7 +260,7 @@ impl<P: Platform> Worker<P> {
     #[doc(hidden)]
     #[inline(always)]
     pub fn has_posted(&mut self) -> bool {
-        !self.mailboxes.of(Channel::USER).posted.is_empty()
+        self.mailboxes.of(Channel::USER).posted.first() != NIL
     }
 
     /// Stands for a [`poll`](Self::poll) and a [`next_success`](Self::next_success) if the next frame

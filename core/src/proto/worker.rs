@@ -221,8 +221,8 @@ impl<P: Platform> Worker<P> {
         match self.transport.poll() {
             None => return has_worked,
             Some(Event::Frame(link, header, payload)) => {
-                // SAFETY: it lasts until the transport's next glance, poll, tick or arm. Only an active
-                // message is left in place, and `shelve_arrival` comes before all four.
+                // SAFETY: it lasts until the transport next looks for frames, ticks or arms. Only an
+                // active message is left in place, and `shelve_arrival` comes before all three.
                 let payload = unsafe { View::from_raw(payload.as_ptr(), payload.len()) };
                 if let Some(met) = self.on_frame(link, header, payload) {
                     self.tell_of(&met);

@@ -175,7 +175,7 @@ impl Turn {
             state.inbox.stop_handling();
             state.engine().shut_down();
         });
-        while self.deliver() + self.end_drains() != 0 {}
+        while self.deliver_met() + self.deliver() + self.end_drains() != 0 {}
     }
 }
 

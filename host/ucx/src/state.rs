@@ -14,11 +14,13 @@ use crate::flush::Drain;
 use crate::listener::Listeners;
 use crate::request::{Ending, Handle, Met, Role};
 
-/// After this many events a call polls no more. One that ran far past what its caller waits for would
+/// After this many events a progress polls no more. One that ran far past what its caller waits for would
 /// catch up with a sender, and take each cache line from it in turn.
 pub(crate) const BUDGET: u32 = 32;
 const _: () = assert!(BUDGET <= Met::ROOM);
-/// How many one-sided operations there are to one [`State::serve`].
+/// How many polls one [`State::serve`] makes, at most.
+const SERVING: u32 = 64;
+/// How many one-sided operations there are to one of those.
 const ALLOWANCE: u32 = 512;
 
 pub(crate) struct State {
@@ -152,7 +154,7 @@ impl State {
     #[inline(never)]
     pub(crate) fn serve(&mut self) {
         self.allowance.set(ALLOWANCE);
-        (0..BUDGET).find(|_| !self.poll());
+        (0..SERVING).find(|_| !self.poll());
         raw::release(&mut self.host);
         self.stay_armed();
     }

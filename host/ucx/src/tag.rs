@@ -74,6 +74,14 @@ fn recv(worker: &'static Worker, data: Data, filter: Filter, options: &Options) 
     })
 }
 
+/// Whether a receive has a buffer, takes its request from the pool, and may go on after its call.
+#[inline(always)]
+fn is_usual(buffer: *mut u8, param: Param) -> bool {
+    const UNUSUAL: u32 =
+        UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
+    !param.has(UNUSUAL) && !buffer.is_null()
+}
+
 /// The upper half of MPICH's mask for `MPI_ANY_SOURCE`.
 const ANY_MPICH_RANK: u64 = 0xffff_0000;
 
@@ -136,7 +144,8 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     }
 }
 
-/// For a buffer that is `len` plain bytes.
+/// For a buffer that is `len` plain bytes. It tests that again so that the compiler leaves out the call
+/// for a longer copy, and the registers that it would save for that.
 #[inline(never)]
 unsafe extern "C" fn send_short(
     endpoint: &'static Endpoint,
@@ -245,9 +254,7 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     param: Param,
 ) -> Outcome {
-    const UNUSUAL: u32 =
-        UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
-    if !param.has(UNUSUAL)
+    if is_usual(buffer, param)
         // SAFETY: the caller's promise.
         && let Some(data) = unsafe { Data::bytes_of(buffer, count, param) }
         && let Some(request) = worker.try_post((param, None), data, Filter::masked(tag, mask))
@@ -271,7 +278,8 @@ unsafe extern "C" fn recv_in_full(
     // SAFETY: the caller's promise.
     let data = unsafe { Data::of(buffer, count, param) };
     let filter = Filter::masked(tag, mask);
-    if param.is_patient()
+    if !is_usual(buffer, param)
+        && param.is_patient()
         && let Some(request) = worker.try_post((param, param.memory()), data, filter)
     {
         return request.into();

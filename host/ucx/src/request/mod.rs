@@ -5,7 +5,7 @@
 //!                     ^ the handle
 //! ```
 //!
-//! A plain receive has no details, so it touches one cache line.
+//! A receive that [`Worker::try_post`] starts has no details, so it touches one cache line.
 
 mod end;
 mod met;

@@ -9,7 +9,7 @@ use crate::abi::{Input, RequestHook, ucp_params_t};
 use crate::status::{Result, Status};
 
 const CHUNK_REQUESTS: usize = 32;
-/// Where a handle lies in its stride: at the end of a line, so that its request's last is a whole one.
+/// Where a handle lies in its stride: at the end of a line, which its request fills.
 const HANDLE_AT: usize = REQUEST_BYTES.next_multiple_of(LINE_BYTES);
 const MAX_AREA_BYTES: usize = 1 << 20;
 
@@ -92,7 +92,7 @@ impl Pool {
 
     /// # Safety
     ///
-    /// The memory is this pool's, and is not used again until `get` gives it out.
+    /// The memory is this pool's, and is not used again until the pool gives it out.
     #[inline(always)]
     pub(super) unsafe fn put(&self, request: Handle) {
         // SAFETY: the caller's promise, and the info has the size and the alignment of a link.

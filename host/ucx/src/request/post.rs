@@ -19,7 +19,7 @@ impl Worker {
         filter: Filter,
     ) -> Option<Handle> {
         let bytes = data.contiguous()?;
-        // SAFETY: nothing here calls out of the library.
+        // SAFETY: nothing here calls the client.
         let (state, pool) = unsafe { self.unmarked_shortcut() }?;
         let handle = memory.or_else(|| pool.next())?;
         // SAFETY: the data is lent until the receive has ended.

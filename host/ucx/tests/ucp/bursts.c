@@ -115,6 +115,15 @@ static void free_and_cancel_later_ones(int index) {
 
 CASE(a_callback_may_free_and_cancel_the_rest_of_its_burst, 0) { bursts(free_and_cancel_later_ones); }
 
+/* A receive that has its bytes is owed its callback, and nothing else would wake the worker for that. */
+static void arm(int index) {
+    int next = index + 1;
+    if (next < BURST && length_of(next) >= 8 && matches(receives[next].bytes, length_of(next), next))
+        EQUAL(ucp_worker_arm(worker), UCS_ERR_BUSY);
+}
+
+CASE(a_worker_does_not_arm_while_a_burst_owes_callbacks, WAKEUP) { bursts(arm); }
+
 /* UCX forbids progress in a callback. We allow it, since the calls that block make progress too. */
 static void await_a_later_one(int index) {
     if (index % 20 == 3 && is_bellwire()) UNTIL(receives[index + 15].calls);
