@@ -114,9 +114,7 @@ impl Filter {
     /// Whether it accepts a message on its channel with this tag and sender.
     #[inline(always)]
     pub fn accepts(self, tag: u64, peer: EndpointId) -> bool {
-        // One choice and one comparison are fewer instructions than two comparisons.
-        (self.tag ^ tag) & self.mask == 0
-            && (if self.peer == EndpointId::NONE { peer } else { self.peer }) == peer
+        (self.tag ^ tag) & self.mask == 0 && (self.peer == EndpointId::NONE || self.peer == peer)
     }
 
     #[inline(always)]
