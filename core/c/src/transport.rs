@@ -143,7 +143,10 @@ unsafe impl Transport for Backend {
         either!(self, sees_nothing())
     }
 
-    fn take_next<T>(&mut self, take: impl FnOnce(Link, Header, View<'_>) -> Option<T>) -> Option<T> {
+    fn take_next<T>(
+        &mut self,
+        take: impl FnOnce(Link, Header, View<'_>) -> Option<T>,
+    ) -> Option<T> {
         either!(self, take_next(take))
     }
 
